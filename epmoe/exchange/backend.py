@@ -1,0 +1,108 @@
+"""What `Exchange` asks of an implementation, once it has checked the caller's arguments."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from epmoe.config import MoEConfig, payload_dtype, scales_per_row
+
+
+@dataclass(frozen=True)
+class ExpertBuffers:
+    """The results of a dispatch in the expert layout, reused each round."""
+
+    expand_x: Tensor
+    assist_info: Tensor
+    expert_token_nums: Tensor
+    recv_count: Tensor
+    scales: Tensor
+
+    @classmethod
+    def allocate(
+        cls, config: MoEConfig, world_size: int, local_experts: int, device: torch.device
+    ) -> "ExpertBuffers":
+        rows = config.max_tokens * world_size * min(config.top_k, local_experts)
+        return cls(
+            torch.empty((rows, config.hidden), dtype=payload_dtype(config), device=device),
+            torch.empty((rows, 3), dtype=torch.int32, device=device),
+            torch.empty(local_experts, dtype=torch.int32, device=device),
+            torch.empty(1, dtype=torch.int32, device=device),
+            torch.empty((rows, scales_per_row(config)), dtype=torch.float32, device=device),
+        )
+
+
+@dataclass(frozen=True)
+class RankBuffers:
+    """The results of a dispatch in the rank layout: `world_size * max_tokens` rows each."""
+
+    x: Tensor
+    ids: Tensor
+    weights: Tensor
+    scales: Tensor
+    y: Tensor
+
+    @classmethod
+    def of_window(cls, regions: dict[str, Tensor]) -> "RankBuffers":
+        x, ids, weights, scales = (
+            regions[name].flatten(0, 1) for name in ("rows", "ids", "weights", "scales")
+        )
+        return cls(x, ids, weights, scales, regions["returns"][: len(x)])
+
+
+class Backend(ABC):
+    """One rank's end of an exchange.
+
+    Calls come in legal order: each send is followed by its receive, and a combine belongs to
+    the dispatch before it. Tensors are contiguous, aligned to 16 bytes and on the right device.
+    `buffers` is None in the rank layout. `adjacent` says that nothing was queued between a
+    receive and its send.
+    """
+
+    rank_buffers: RankBuffers
+    # int64 [num_experts]: the routed pairs that this rank has sent to each expert.
+    expert_load: Tensor
+
+    @abstractmethod
+    def send_dispatch(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor | None,
+        active: Tensor | None,
+        scales: Tensor | None,
+        buffers: ExpertBuffers | None,
+    ) -> None:
+        """Send and count. With `scales`, x is already quantised."""
+
+    @abstractmethod
+    def receive_dispatch(self, buffers: ExpertBuffers | None, adjacent: bool) -> None:
+        """Wait, prefix-sum and expand."""
+
+    @abstractmethod
+    def send_combine(self, y: Tensor, buffers: ExpertBuffers | None) -> None:
+        """Return the experts' rows. `y` may be `rank_buffers.y` itself."""
+
+    @abstractmethod
+    def receive_combine(
+        self,
+        out: Tensor,
+        weights: Tensor | None,
+        shared: Tensor | None,
+        buffers: ExpertBuffers | None,
+        adjacent: bool,
+    ) -> None:
+        """Wait and sum. `weights` replace the dispatch's; `shared` [S, T, H] is added last."""
+
+    @abstractmethod
+    def raise_if_failed(self) -> None:
+        """Raise a PeerError that is already known, without waiting for anything."""
+
+    @abstractmethod
+    def check(self) -> None:
+        """Wait for queued work; raise PeerError, or InputError once for bad ids."""
+
+    @abstractmethod
+    def close(self, by_exception: bool) -> None:
+        """Tell the peers and release what can be released, without waiting for any of them."""

@@ -1,0 +1,118 @@
+"""NVRTC, behind a disk cache that concurrent ranks share."""
+
+import functools
+import hashlib
+import os
+import tempfile
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from epmoe.errors import ConfigError, Error
+
+INCLUDE = Path(__file__).parent / "include"
+_STANDARD = "c++20"
+
+
+@dataclass(frozen=True)
+class KernelSource:
+    """One `extern "C"` kernel of a `.cu` file.
+
+    `constants` become macros. `parameters` has one `struct` format for each kernel parameter.
+    """
+
+    path: Path
+    entry: str
+    constants: Mapping[str, int | str]
+    parameters: tuple[str, ...]
+
+    def text(self) -> str:
+        macros = (
+            f"#define {name} {value if isinstance(value, str) else int(value)}\n"
+            for name, value in sorted(self.constants.items())
+        )
+        return f'{"".join(macros)}#line 1 "{self.path.name}"\n{self.path.read_text()}'
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """The type in `values.cuh` that stands for a dtype."""
+    return {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "float"}[dtype]
+
+
+def cache_folder() -> Path:
+    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("EPMOE_CACHE_DIR") or Path(base) / "epmoe")
+
+
+@functools.cache
+def _compiler_version() -> str:
+    try:
+        from cuda.bindings import nvrtc
+
+        return str(nvrtc.nvrtcVersion()[1:])
+    except (ImportError, OSError, RuntimeError) as error:
+        raise ConfigError(
+            f"CUDA kernels need NVRTC, which a CUDA build of torch installs: {error}"
+        ) from error
+
+
+def _run_nvrtc(source: KernelSource, arch: str, target: str) -> bytes:
+    """The "PTX" or the "CUBIN". The bindings give both with no driver; cuda.core does not."""
+    _compiler_version()
+    from cuda.bindings import nvrtc
+
+    flags = [f"-arch={arch}", f"-std={_STANDARD}", f"-I{INCLUDE}", f"-I{source.path.parent}"]
+    name = source.path.name
+    _, program = nvrtc.nvrtcCreateProgram(source.text().encode(), name.encode(), 0, [], [])
+
+    def fetch(part: str) -> bytes:
+        content = bytearray(getattr(nvrtc, f"nvrtcGet{part}Size")(program)[1])
+        getattr(nvrtc, f"nvrtcGet{part}")(program, content)
+        return bytes(content)
+
+    try:
+        if nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])[0]:
+            log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
+            raise Error(f"{name} did not compile for {arch}:\n{log}")
+        return fetch(target)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def compile_ptx(source: KernelSource, arch: str) -> str:
+    return _run_nvrtc(source, arch, "PTX").rstrip(b"\0").decode()
+
+
+def _cache_key(source: KernelSource, arch: str) -> str:
+    headers = sorted(INCLUDE.glob("*.cuh")) + sorted(source.path.parent.glob("*.cuh"))
+    parts = [_compiler_version(), _STANDARD, arch, source.text(), *map(Path.read_text, headers)]
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
+
+
+def compile_cubin(source: KernelSource, arch: str) -> bytes:
+    """Machine code for an `arch` such as "sm_90a", from the cache where it is there."""
+    folder = cache_folder()
+    cached = folder / f"{source.path.stem}-{_cache_key(source, arch)}.cubin"
+    try:
+        stored = cached.read_bytes()
+        # A checksum leads the file, so that a damaged one is rebuilt and never loaded.
+        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
+            return stored[32:]
+    except OSError:
+        pass
+    cubin = _run_nvrtc(source, arch, "CUBIN")
+    try:
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with tempfile.NamedTemporaryFile(dir=folder, suffix=".part", delete=False) as part:
+            part.write(hashlib.sha256(cubin).digest() + cubin)
+        os.replace(part.name, cached)
+    except OSError as error:
+        warnings.warn(
+            f"kernels are compiled at every start, because {folder} cannot be written "
+            f"({error.strerror}); set EPMOE_CACHE_DIR",
+            stacklevel=2,
+        )
+    return cubin

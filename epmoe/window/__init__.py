@@ -1,0 +1,1 @@
+"""The memory that ranks share: its layout, and one provider for each transport."""
