@@ -1,0 +1,11 @@
+# DeepSeek-V2
+name: deepseek_v2
+num_experts: 160
+top_k: 6
+hidden: 5120
+intermediate: 1536
+shared_experts: 2
+renormalize: false
+groups: 8
+top_groups: 3
+scale: 16.0

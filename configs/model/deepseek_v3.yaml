@@ -1,0 +1,12 @@
+# DeepSeek-V3
+name: deepseek_v3
+num_experts: 256
+top_k: 8
+hidden: 7168
+intermediate: 2048
+shared_experts: 1
+scoring: sigmoid
+selection_bias: true
+groups: 8
+top_groups: 4
+scale: 2.5

@@ -1,0 +1,10 @@
+# GLM-4.5
+name: glm4_5
+num_experts: 160
+top_k: 8
+hidden: 5120
+intermediate: 1536
+shared_experts: 1
+scoring: sigmoid
+selection_bias: true
+scale: 2.5

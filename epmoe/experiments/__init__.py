@@ -1,0 +1,1 @@
+"""The `epmoe` command. Nothing in this package is public API."""

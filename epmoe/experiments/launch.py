@@ -1,0 +1,126 @@
+"""Run a function on several ranks: those of the torchrun around us, or of one started here."""
+
+import logging
+import os
+import pickle
+import signal
+import socket
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from epmoe.config import whole_number
+from epmoe.errors import ConfigError
+from epmoe.experiments import mps
+from epmoe.experiments.failure import STOP_SIGNALS, exit_status
+from epmoe.experiments.ranks import join
+from epmoe.experiments.settings import Common
+
+MAX_LOCAL_RANKS = 64
+
+
+def torchrun_world_size() -> int | None:
+    """The number of ranks, if torchrun started this process."""
+    return int(os.environ["WORLD_SIZE"]) if "LOCAL_WORLD_SIZE" in os.environ else None
+
+
+def check_launch(settings: Common, ranks: int) -> None:
+    """Refuse what this machine cannot start."""
+    started = torchrun_world_size()
+    if started is None:
+        whole_number("ranks", ranks, 1, MAX_LOCAL_RANKS)
+    elif ranks != started:
+        raise ConfigError(f"ranks={ranks}, but torchrun started {started}")
+    if settings.on_gpu:
+        if settings.transport == "host":
+            raise ConfigError("transport=host runs on the CPU; add device=cpu")
+        if settings.mps and started and not mps.is_running():
+            raise ConfigError("mps=true under torchrun needs a daemon that is already running")
+        return
+    for key, needs_gpu in (
+        ("device", settings.device == "cuda"),
+        ("backend", settings.backend == "nccl"),
+        ("transport", settings.transport in ("nvshmem", "symm_mem")),
+        ("mps", settings.mps),
+    ):
+        if needs_gpu:
+            cause = "device=cpu" if settings.device == "cpu" else "torch finds none"
+            raise ConfigError(f"{key}={str(getattr(settings, key)).lower()} needs a GPU: {cause}")
+
+
+def launch(function: Callable[..., int], *arguments: Any, settings: Common, ranks: int) -> int:
+    """Call `function(rank, *arguments)` on each rank, and return the job's exit status.
+
+    The function and its arguments must be picklable.
+    """
+    check_launch(settings, ranks)
+    if torchrun_world_size():
+        return _be_rank(function, arguments, settings)
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    variables = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores // ranks)))}
+    with ExitStack() as stack:
+        ranks_per_gpu = -(-ranks // torch.cuda.device_count()) if settings.on_gpu else 0
+        helps = ranks_per_gpu > 1 and mps.is_installed()
+        if helps if settings.mps is None else settings.mps:
+            if not mps.is_running():
+                variables |= stack.enter_context(mps.private_daemon())
+            share = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
+            variables[share] = os.environ.get(share, str(100 // ranks_per_gpu))
+        job = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="epmoe-")), "job")
+        job.write_bytes(pickle.dumps((function, arguments, settings)))
+        stack.enter_context(_process_state(variables))
+        return _torchrun(ranks, job)
+
+
+def _be_rank(function: Callable[..., int], arguments: tuple[Any, ...], settings: Common) -> int:
+    with join(settings) as rank:
+        return function(rank, *arguments)
+
+
+@contextmanager
+def _process_state(variables: dict[str, str]) -> Iterator[None]:
+    """Set variables for the ranks to inherit, and undo what torchrun does to this process."""
+    environment = dict(os.environ)
+    handlers = {number: signal.getsignal(number) for number in (*STOP_SIGNALS, signal.SIGQUIT)}
+    os.environ.update(variables)
+    logging.disable(logging.ERROR)  # the ranks report their own failures
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
+        os.environ.clear()
+        os.environ.update(environment)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _torchrun(ranks: int, job: Path) -> int:
+    """torchrun runs in this process, which saves loading torch once more."""
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    options = f"--nproc-per-node={ranks} --master-addr=127.0.0.1 --master-port={port}".split()
+    try:
+        run.run(run.parse_args([*options, f"--log-dir={job.parent}", "-m", __name__, str(job)]))
+    except SignalException as stop:
+        raise SystemExit(128 + stop.sigval) from None
+    except ChildFailedError as failed:
+        stopped = (-signal.SIGTERM, 128 + signal.SIGTERM)  # by torchrun, after another's failure
+        rank, cause = min(failed.failures.items(), key=lambda item: item[1].exitcode in stopped)
+        if cause.exitcode > 0:
+            return int(cause.exitcode)
+        print(f"epmoe: rank {rank} was killed by {cause.signal_name()}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(exit_status(lambda: _be_rank(*pickle.loads(Path(sys.argv[1]).read_bytes()))))

@@ -1,0 +1,53 @@
+"""A private MPS daemon, under which ranks that share a GPU run at the same time."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from epmoe.errors import ConfigError
+
+CONTROL = "nvidia-cuda-mps-control"
+PIPES = "CUDA_MPS_PIPE_DIRECTORY"
+
+
+def is_installed() -> bool:
+    return shutil.which(CONTROL) is not None
+
+
+def is_running() -> bool:
+    """Whether this process's environment leads to a daemon."""
+    return Path(os.environ.get(PIPES, "/tmp/nvidia-mps"), "control").exists()
+
+
+@contextmanager
+def private_daemon() -> Iterator[dict[str, str]]:
+    """Start a daemon, give the environment of its clients, and stop it whatever happens."""
+    if not is_installed():
+        raise ConfigError(f"mps=true needs {CONTROL}, which is not on PATH")
+    with tempfile.TemporaryDirectory(prefix="epmoe-mps-", ignore_cleanup_errors=True) as folder:
+        variables = {PIPES: folder, "CUDA_MPS_LOG_DIRECTORY": folder}
+        output = Path(folder, "control.out")
+
+        def control(*options: str, request: bytes = b"") -> int:
+            # A file, because the daemon would hold a pipe open; a session, to be spared Ctrl-C.
+            with output.open("ab") as file:
+                return subprocess.run(
+                    [CONTROL, *options],
+                    input=request,
+                    stdout=file,
+                    stderr=file,
+                    env=os.environ | variables,
+                    start_new_session=True,
+                ).returncode
+
+        try:
+            if control("-d"):
+                cause = output.read_text(errors="replace").strip()
+                raise ConfigError(f"the MPS daemon did not start ({cause}); try mps=false")
+            yield variables
+        finally:
+            control(request=b"quit\n")
