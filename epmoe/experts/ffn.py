@@ -1,0 +1,81 @@
+"""`expert_ffn`: check a call and hand it to the kernel that serves it."""
+
+import torch
+from torch import Tensor
+
+from epmoe import jit
+from epmoe.experts import cpu
+from epmoe.experts.problem import Problem, check_inputs, check_options, check_out
+
+
+def kernel_name(device: torch.device, dtype: torch.dtype) -> str:
+    """What serves `expert_ffn`: "cpu", "hopper" or "triton". Shapes play no part."""
+    if device.type == "cpu":
+        return "cpu"
+    return "hopper" if dtype != torch.float32 and jit.architecture(device) == "sm_90a" else "triton"
+
+
+def expert_ffn(
+    x: Tensor,
+    counts: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    *,
+    activation: str = "swiglu",
+    out: Tensor | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    batch_invariant: bool = False,
+    tile_order: str | None = None,
+    split_k: int | None = None,
+) -> Tensor:
+    """Run each expert on its rows of `x`. Nothing waits for the host, and no gradient is kept.
+
+    Args:
+        x: `[A, H]`, the rows of expert 0, then those of expert 1, and so on with no padding.
+            The rows after the last expert's may hold anything.
+        counts: `[L]` rows per expert, on the device of `x`. A negative count is taken as 0, and
+            rows past A are dropped.
+        gate_up: `[L, 2I, H]`, gate first; `[L, I, H]` for "relu2", which has no gate.
+        down: `[L, H, I]`.
+        activation: "swiglu", "geglu", "relu2" or "clamped_swiglu".
+        out: `[A, H]`, which may be `x`. Only the experts' rows are written.
+        gate_up_bias: `[L, 2I]`, or `[L, I]` for "relu2".
+        down_bias: `[L, H]`.
+        batch_invariant: make a row's bits independent of the other rows, of A and of L.
+        tile_order: "row_major", "column_major" or "grouped": the order of an expert's tiles on a
+            GPU. It never changes the result.
+        split_k: the parts into which a GPU cuts each sum. They are added in a fixed order.
+
+    Returns:
+        `out`, or a new `[A, H]` tensor whose rows after the last expert's hold anything.
+    """
+    check_options(activation, tile_order, split_k)
+    check_inputs(x, counts, gate_up, down, activation, gate_up_bias, down_bias)
+    if not x.is_contiguous() or (x.is_cuda and x.data_ptr() % 16):
+        x = x.clone(memory_format=torch.contiguous_format)
+    counts = counts.contiguous()
+    if out is None:
+        out = torch.empty_like(x)
+    else:
+        biases = {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
+        check_out(out, x, counts=counts, gate_up=gate_up, down=down, **biases)
+    if not x.shape[0] or not counts.shape[0]:
+        return out
+    if counts.dtype == torch.int64:
+        counts = counts.clamp(0, x.shape[0]).int()
+    problem = Problem(
+        x,
+        counts,
+        gate_up,
+        down,
+        out,
+        activation,
+        gate_up_bias,
+        down_bias,
+        bool(batch_invariant),
+        tile_order,
+        split_k,
+    )
+    cpu.run(problem)
+    return out
