@@ -96,8 +96,9 @@ DEVICE void sort_descending(Key (&keys)[VALUES]) {
       for (int i = 0; i < VALUES; ++i) {
         if (pass > level && i + distance < VALUES && (i >> level & 1) == merging) {
           const Key first = keys[i], second = keys[i + distance];
-          keys[i] = max(first, second);
-          keys[i + distance] = min(first, second);
+          keys[i] = first > second ? first : second;
+          // For wide keys, min() would cost a second comparison.
+          keys[i + distance] = NARROW_KEYS ? min(first, second) : first ^ second ^ keys[i];
         }
       }
     }
@@ -164,7 +165,7 @@ DEVICE void drop_losing_groups(Key (&keys)[VALUES], const u32 (&merits)[VALUES],
 
 // exp(logit - peak), where +inf logits share the weight and a NaN has none. The peak is not -inf.
 DEVICE float softmax_term(float logit, float peak) {
-  return logit == peak ? 1.0f : logit < peak ? expf(logit - peak) : 0.0f;
+  return expf(logit == peak ? 0.0f : fmaxf(logit - peak, LOWEST_FLOAT));
 }
 
 extern "C" __global__ void __launch_bounds__(256)
