@@ -2,6 +2,21 @@
 
 from epmoe.config import MoEConfig
 from epmoe.errors import ConfigError, Error, InputError, PeerError
+from epmoe.exchange import Dispatched, Exchange
+from epmoe.experts import expert_ffn
+from epmoe.routing import group_by_expert, route
 from epmoe.window.layout import window_bytes
 
-__all__ = ["ConfigError", "Error", "InputError", "MoEConfig", "PeerError", "window_bytes"]
+__all__ = [
+    "ConfigError",
+    "Dispatched",
+    "Error",
+    "Exchange",
+    "InputError",
+    "MoEConfig",
+    "PeerError",
+    "expert_ffn",
+    "group_by_expert",
+    "route",
+    "window_bytes",
+]

@@ -17,6 +17,8 @@ from epmoe.config import (
 from epmoe.placement import map_experts
 
 MAX_SIGNALS = 512  # blocks of a sending kernel, each of which signals for itself
+# Signals carry the low 32 bits of a step. Starting here, every run crosses their wrap-around.
+FIRST_STEP = 2**32 - 4
 _ALIGNMENT = 1024
 
 

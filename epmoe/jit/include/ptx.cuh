@@ -84,11 +84,3 @@ DEVICE float fp16_to_float(u16 bits) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
   return value;
 }
-
-#if __CUDA_ARCH__ >= 890
-DEVICE u16 pack_e4m3x2(float low, float high) {
-  u16 packed;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(packed) : "f"(high), "f"(low));
-  return packed;
-}
-#endif

@@ -1,0 +1,106 @@
+// Dispatch's send and count phases. A token is read once, and put once into the window of each
+// rank that serves one of its pairs, at a slot that is known beforehand.
+#include "count.cuh"
+#include "quantize.cuh"
+#include "step.cuh"
+
+constexpr int INPUT_VECTORS = QUANTIZE ? VALUE_VECTORS : PAYLOAD_VECTORS;
+using Input = Segment<INPUT_VECTORS>;
+// int8 needs the peak of a whole row, so there a warp takes all of a row's segments in turn.
+constexpr u32 RUN = QUANTIZE == TO_INT8 ? Input::PER_ROW : 1;
+
+// One segment of one token, with the token's pairs across the lanes.
+struct Item {
+  int token, segment;
+  Choice choice;
+  float weight;
+  Input input;
+
+  DEVICE void load(const DispatchInput& in, u32 item) {
+    token = item / Input::PER_ROW, segment = item % Input::PER_ROW;
+    if (token >= in.tokens) return;
+    input.load(in.x + u64(token) * INPUT_VECTORS, segment);
+    choice.load(in, token, lane_id());
+    weight = in.weights && lane_id() < TOP_K ? in.weights[token * TOP_K + lane_id()] : 1.f;
+  }
+};
+
+// Every rank gets the token's ids, so that none is left with an earlier round's. The token's
+// segments share that work.
+DEVICE void put_pairs(const Link& link, const Item& item, const Destination& to, u32 ranks) {
+  if (lane_id() >= PAIRS) return;
+  const u32 slot = link.rank * MAX_TOKENS + item.token, pair = slot * PAIRS + lane_id();
+  for (int rank = item.segment; rank < WORLD; rank += Input::PER_ROW) {
+    const bool here = to.rank == rank;
+    link.region<int>(rank, IDS_OFFSET)[pair] = !here ? -1 : EXPERT_LAYOUT ? to.local : to.expert;
+    link.region<float>(rank, WEIGHTS_OFFSET)[pair] = here ? item.weight : 0.f;
+    // The caller may write over the ids that it is shown, so combine reads its rows from here.
+    if (!EXPERT_LAYOUT)
+      link.region<int>(rank, POSITIONS_OFFSET)[pair] = !lane_id() && ranks >> rank & 1 ? slot : -1;
+  }
+}
+
+DEVICE void remember(const Link& link, const Item& item, const Destination& to, u32 ranks) {
+  const u32 served = __ballot_sync(ALL_LANES, to.rank >= 0);
+  if (lane_id() == 0) link.sent->routes[item.token] = {served, u16(ranks), to.token_active};
+  if (lane_id() < PAIRS) link.sent->weights[item.token][lane_id()] = item.weight;
+  if (lane_id() < TOP_K && to.rank >= 0) atomicAdd(link.expert_load + to.expert, 1ull);
+  State& state = *link.state;
+  if (to.bad && !atomicExch(&state.bad_id_found, 1ull))
+    state.bad_id = item.choice.id, state.bad_token = item.token, state.bad_k = lane_id();
+}
+
+DEVICE void put_row(const Link& link, const DispatchInput& in, const Item& item, u32 ranks,
+                    float peak) {
+  const u64 slot = link.rank * MAX_TOKENS + item.token;
+#if QUANTIZE
+  const QuantizedSegment<QUANTIZE> quantized(item.input, peak);
+#endif
+  while (ranks) {
+    const int rank = take_lowest(ranks);
+    uint4* row = link.region<uint4>(rank, ROWS_OFFSET) + slot * PAYLOAD_VECTORS;
+    float* scales = link.region<float>(rank, SCALES_OFFSET) + slot * SCALES;
+#if QUANTIZE
+    quantized.store(row, scales, item.segment);
+#else
+    item.input.store(row, item.segment);
+    for (int i = item.segment * 32 + lane_id(); i < SCALES; i += Input::PER_ROW * 32)
+      scales[i] = in.scales[u64(item.token) * SCALES + i];
+#endif
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+    dispatch_send(const __grid_constant__ Link link, const __grid_constant__ DispatchInput in) {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  Step step = current_step(link);
+  const u32 senders = gridDim.x - EXPERT_LAYOUT;
+
+  if (blockIdx.x == senders) {
+#if EXPERT_LAYOUT
+    __shared__ Counter counter;
+    counter.tally(link, in);
+    release_if_uncombined(link, step);
+    counter.put(link, in, step.failed);
+#endif
+  } else {
+    u32 number = first_item(senders) * RUN;
+    Item item;
+    item.load(in, number);  // in flight together with the step
+    release_if_uncombined(link, step);
+    float peak = 0;
+    while (item.token < in.tokens && !step.failed) {
+      const Destination to = locate(link, item.choice, item.token, lane_id(), ALL_LANES);
+      const u32 ranks = __reduce_or_sync(ALL_LANES, to.rank < 0 ? 0 : 1u << to.rank);
+      if (QUANTIZE == TO_INT8 && item.segment == 0)
+        peak = row_peak(in.x + u64(item.token) * INPUT_VECTORS);
+      put_row(link, in, item, ranks, peak);
+      put_pairs(link, item, to, ranks);
+      if (item.segment == Input::PER_ROW - 1) remember(link, item, to, ranks);
+      if (++number % RUN == 0) number += (senders * WARPS - 1) * RUN;
+      item.load(in, number);
+    }
+  }
+  signal_all(link, step, DISPATCH + EXPERT_LAYOUT, in.tokens);
+}

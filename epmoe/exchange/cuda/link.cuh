@@ -1,0 +1,65 @@
+// What every exchange kernel is given: the windows, and this rank's private memory.
+#pragma once
+#include "values.cuh"
+
+constexpr int WARPS = THREADS / 32;
+
+struct State {
+  u64 failure;  // the first notice that ended this exchange, or 0
+  u64 bad_id_found;
+  i64 bad_id, bad_token, bad_k;
+  int tokens_of[MAX_RANKS];  // each source's T in the latest dispatch
+  u32 ticket, unused32;
+  u64 unused[6];
+  // The next step, shifted left, and whether the last one was a dispatch. Each block has a copy,
+  // so a block that advances its own cannot disturb one that has not started yet.
+  u64 progress[MAX_SIGNALS];
+};
+
+// Where one of this rank's tokens went.
+struct Route {
+  u32 pairs;  // a bit for each pair that is served
+  u16 ranks;  // a bit for each rank that serves one
+  u16 active;
+};
+
+// What combine must know of this rank's own dispatch.
+struct Sent {
+  Route routes[MAX_TOKENS];
+  float weights[MAX_TOKENS][PAIRS];
+};
+
+struct Placement {
+  int experts_on[WORLD];
+  struct {
+    int count;
+    int homes[WORLD];  // local index * MAX_RANKS + rank
+  } replicas[EXPERTS];
+};
+
+struct Link {
+  u8* windows[MAX_RANKS];
+  State* state;
+  u64* failure_on_host;
+  Sent* sent;
+  int* pair_rows;  // [source, token, k]: the pair's row in expand_x, or -1
+  const Placement* placement;
+  u64* expert_load;
+  u64 timeout_ns;
+  int rank, local_experts, signals, unused;
+
+  template <class T> DEVICE T* region(int owner, u64 offset) const {
+    return reinterpret_cast<T*>(windows[owner] + offset);
+  }
+};
+
+DEVICE int lane_id() { return threadIdx.x % 32; }
+DEVICE int warp_id() { return threadIdx.x / 32; }
+DEVICE u32 lower_lanes() { return (1u << lane_id()) - 1; }
+
+// Removes the lowest bit of a mask and returns its position.
+DEVICE int take_lowest(u32& mask) {
+  const int position = __ffs(mask) - 1;
+  mask &= mask - 1;
+  return position;
+}

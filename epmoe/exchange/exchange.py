@@ -1,0 +1,322 @@
+"""`Exchange`: checks each call and the order of calls, then hands it to a backend."""
+
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from epmoe.config import MoEConfig, payload_dtype, scales_per_row, whole_number
+from epmoe.errors import ConfigError, InputError
+from epmoe.exchange.arguments import dense_input, is_dense, leading_size, require
+from epmoe.exchange.backend import Backend, ExpertBuffers
+from epmoe.exchange.results import Dispatched, Pending
+from epmoe.exchange.transports import TRANSPORTS, choose_transport, open_backend, require_agreement
+from epmoe.placement import map_experts
+from epmoe.window.team import Team
+
+_ID_DTYPES = (torch.int32, torch.int64)
+_FP32 = (torch.float32,)
+_MAX_TIMEOUT = 1e9
+
+
+@dataclass(slots=True)
+class _Round:
+    """What a combine must know of its dispatch."""
+
+    result: Dispatched
+    tokens: int
+    weighted: bool
+    buffers: ExpertBuffers | None
+
+
+def _resolve_device(device: torch.device | str | int | None) -> torch.device:
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ConfigError(f"device={device!r} is not a device: {error}") from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    gpus = torch.cuda.device_count()
+    if device.type != "cuda" or (device.index or 0) >= gpus:
+        raise ConfigError(f"device must be the CPU or one of the {gpus} CUDA GPUs, got {device}")
+    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+
+
+class Exchange:
+    """Moves tokens to the ranks of their experts, and the experts' outputs back.
+
+    All ranks of `group` construct it together, and then make the same sequence of calls.
+    """
+
+    def __init__(
+        self,
+        config: MoEConfig,
+        *,
+        group: dist.ProcessGroup | None = None,
+        device: torch.device | str | int | None = None,
+        transport: str = "auto",
+        timeout: float = 60.0,
+        max_sms: int | None = None,
+    ) -> None:
+        def check_options() -> None:
+            _resolve_device(device)
+            if not isinstance(config, MoEConfig):
+                raise ConfigError(f"config must be a MoEConfig, got {type(config).__name__}")
+            if transport not in TRANSPORTS:
+                raise ConfigError(f"transport must be one of {TRANSPORTS}, got {transport!r}")
+            if not isinstance(timeout, int | float) or not 0 < timeout <= _MAX_TIMEOUT:
+                raise ConfigError(
+                    f"timeout must be above 0 and at most {_MAX_TIMEOUT:g} s, got {timeout!r}"
+                )
+            if max_sms is not None:
+                whole_number("max_sms", max_sms, 1, 1 << 16)
+
+        try:
+            self.device = _resolve_device(device)
+        except ConfigError:
+            self.device = torch.device("cpu")  # only until all ranks have heard of the mistake
+        team = Team(group, self.device)
+        team.together(check_options)
+        require_agreement(team, config, transport)
+        self.config = config
+        self.group, self.rank, self.world_size = team.group, team.rank, team.size
+        self._local_experts = map_experts(config, team.size).experts_of_rank[team.rank]
+        self.transport = choose_transport(team, transport)
+        # Storage made in inference mode could not be written outside it.
+        with torch.inference_mode(False):
+            self._open: Backend | None = open_backend(
+                self.transport, config, team, float(timeout), max_sms
+            )
+        self._expert_buffers: ExpertBuffers | None = None
+        self._round: _Round | None = None
+        self._half_done: str | None = None
+
+    @property
+    def local_experts(self) -> list[int]:
+        """This rank's experts, in the order of `expert_token_nums`."""
+        return list(self._local_experts)
+
+    @property
+    def expert_load(self) -> Tensor:
+        """int64 [E], on the device: the pairs that this rank has sent to each expert so far."""
+        return self._backend.expert_load
+
+    def dispatch(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor | None = None,
+        *,
+        active: Tensor | None = None,
+        scales: Tensor | None = None,
+        layout: str = "expert",
+    ) -> Dispatched:
+        """Send each row of x [T, H] to the ranks of its experts, ids [T, K]."""
+        sent = self._send_dispatch(x, ids, weights, active, scales, layout)
+        return self._receive_dispatch(sent, adjacent=True)
+
+    def start_dispatch(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor | None = None,
+        *,
+        active: Tensor | None = None,
+        scales: Tensor | None = None,
+        layout: str = "expert",
+    ) -> Pending[Dispatched]:
+        """The sending half of `dispatch`; `.wait()` is the receiving half."""
+        sent = self._send_dispatch(x, ids, weights, active, scales, layout)
+        return Pending(lambda: self._receive_dispatch(sent, adjacent=False))
+
+    def combine(
+        self,
+        y: Tensor,
+        dispatched: Dispatched,
+        weights: Tensor | None = None,
+        *,
+        out: Tensor | None = None,
+        shared: Tensor | None = None,
+    ) -> Tensor:
+        """Return the experts' rows y to their tokens and sum them, with `shared` [S, T, H] last."""
+        sent = self._send_combine(y, dispatched, weights, out, shared)
+        return self._receive_combine(*sent, adjacent=True)
+
+    def start_combine(
+        self,
+        y: Tensor,
+        dispatched: Dispatched,
+        weights: Tensor | None = None,
+        *,
+        out: Tensor | None = None,
+        shared: Tensor | None = None,
+    ) -> Pending[Tensor]:
+        """The sending half of `combine`; `.wait()` is the receiving half."""
+        sent = self._send_combine(y, dispatched, weights, out, shared)
+        return Pending(lambda: self._receive_combine(*sent, adjacent=False))
+
+    def check(self) -> None:
+        """Wait for queued work, and raise what went wrong in it."""
+        self._backend.check()
+
+    def close(self) -> None:
+        """Release the window and the buffers. It never waits for a peer's `close`."""
+        self._close(by_exception=False)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._close(by_exception=kind is not None)
+
+    def _close(self, by_exception: bool) -> None:
+        backend, self._open = self._open, None
+        self._expert_buffers = self._round = None
+        if backend is not None:
+            backend.close(by_exception)
+
+    @property
+    def _backend(self) -> Backend:
+        if self._open is None:
+            raise InputError("this exchange is closed")
+        return self._open
+
+    def _ready_backend(self) -> Backend:
+        backend = self._backend
+        backend.raise_if_failed()
+        if self._half_done:
+            raise InputError(f"a {self._half_done} is pending: call its wait() first")
+        return backend
+
+    def _buffers(self, layout: str) -> ExpertBuffers | None:
+        if layout == "rank":
+            return None
+        if layout != "expert":
+            raise InputError(f"layout must be 'expert' or 'rank', got {layout!r}")
+        if self._expert_buffers is None:  # on first use: the rank layout is spared gigabytes
+            with torch.inference_mode(False):
+                self._expert_buffers = ExpertBuffers.allocate(
+                    self.config, self.world_size, len(self._local_experts), self.device
+                )
+        return self._expert_buffers
+
+    def _send_dispatch(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor | None,
+        active: Tensor | None,
+        scales: Tensor | None,
+        layout: str,
+    ) -> _Round:
+        backend, config, device = self._ready_backend(), self.config, self.device
+        tokens = leading_size("x", x, 2, "[T, H]")
+        if tokens > config.max_tokens:
+            raise InputError(f"x has {tokens} tokens, above max_tokens={config.max_tokens}")
+        dtype, pairs = config.dtype, (tokens, config.top_k)
+        if scales is not None:
+            if not config.quantize:
+                raise InputError("scales were given, but the config has quantize=None")
+            if config.quantize == "int8" and isinstance(scales, Tensor) and scales.dim() == 1:
+                scales = scales[:, None]
+            scales = dense_input("scales", scales, (tokens, scales_per_row(config)), _FP32, device)
+            dtype = payload_dtype(config)
+        x = dense_input("x", x, (tokens, config.hidden), (dtype,), device)
+        ids = dense_input("ids", ids, pairs, _ID_DTYPES, device)
+        if weights is not None:
+            weights = dense_input("weights", weights, pairs, _FP32, device)
+        if active is not None:
+            shape = pairs if isinstance(active, Tensor) and active.dim() > 1 else (tokens,)
+            active = dense_input("active", active, shape, (torch.bool,), device)
+        buffers = self._buffers(layout)
+
+        self._round = None
+        backend.send_dispatch(x, ids, weights, active, scales, buffers)
+        self._half_done = "dispatch"
+        result = Dispatched()
+        result.layout = layout
+        if buffers is not None:
+            result.expand_x, result.assist_info = buffers.expand_x, buffers.assist_info
+            result.expert_token_nums = buffers.expert_token_nums
+            result.recv_count = buffers.recv_count
+        else:
+            views = backend.rank_buffers
+            result.x, result.ids, result.y = views.x, views.ids, views.y
+            result.weights = None if weights is None else views.weights
+        if config.quantize:
+            result.scales = (buffers or backend.rank_buffers).scales
+        return _Round(result, tokens, weights is not None, buffers)
+
+    def _receive_dispatch(self, sent: _Round, adjacent: bool) -> Dispatched:
+        self._backend.receive_dispatch(sent.buffers, adjacent)
+        self._round, self._half_done = sent, None
+        return sent.result
+
+    def _send_combine(
+        self,
+        y: Tensor,
+        dispatched: Dispatched,
+        weights: Tensor | None,
+        out: Tensor | None,
+        shared: Tensor | None,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None, ExpertBuffers | None]:
+        backend, config, device = self._ready_backend(), self.config, self.device
+        sent, dtypes = self._round, (config.dtype,)
+        if sent is None or sent.result is not dispatched:
+            raise InputError(
+                "dispatched is stale: combine takes the result of this exchange's latest "
+                "dispatch, once"
+            )
+        buffers = sent.buffers
+        rows = backend.rank_buffers.y if buffers is None else buffers.expand_x
+        y = dense_input("y", y, rows.shape, dtypes, device)
+        if weights is not None:
+            if buffers is None:
+                raise InputError(
+                    "in the rank layout y is already weighted: combine takes no weights"
+                )
+            if config.combine != "exact":
+                raise InputError("with combine='reduced', weights go to dispatch, not to combine")
+            weights = dense_input("weights", weights, (sent.tokens, config.top_k), _FP32, device)
+        elif buffers is not None and not sent.weighted:
+            raise InputError("no weights were given, to dispatch or (in exact mode) to combine")
+        shape = (sent.tokens, config.hidden)
+        if shared is not None:
+            experts = leading_size("shared", shared, 3, "[S, T, H]")
+            shared = dense_input("shared", shared, (experts, *shape), dtypes, device)
+        if out is None:
+            out = torch.empty(shape, dtype=config.dtype, device=device)
+        else:
+            require("out", out, shape, dtypes, device)
+            if not is_dense(out):
+                raise InputError(
+                    f"out must be contiguous and aligned to 16 bytes, got strides {out.stride()} "
+                    f"at {out.data_ptr():#x}"
+                )
+
+        self._round = None
+        backend.send_combine(y, buffers)
+        self._half_done = "combine"
+        return out, weights, shared, buffers
+
+    def _receive_combine(
+        self,
+        out: Tensor,
+        weights: Tensor | None,
+        shared: Tensor | None,
+        buffers: ExpertBuffers | None,
+        adjacent: bool,
+    ) -> Tensor:
+        self._backend.receive_combine(out, weights, shared, buffers, adjacent)
+        self._half_done = None
+        return out
