@@ -1,0 +1,111 @@
+"""The settings of a run, checked and completed before any rank starts."""
+
+import dataclasses
+import os
+from dataclasses import dataclass
+
+import torch
+
+from epmoe.config import MAX_HIDDEN, MAX_RANKS, MAX_TOKENS, MoEConfig, whole_number
+from epmoe.errors import ConfigError, InputError
+from epmoe.experiments.launch import torchrun_world_size
+from epmoe.experiments.settings import DTYPES, Common, Model, one_of
+from epmoe.experts.problem import ACTIVATIONS
+from epmoe.placement import map_experts
+from epmoe.routing import route
+from epmoe.window.layout import window_bytes
+
+_DEFAULT_RANKS = 4
+_SHRUNK_BYTES = 384 << 20  # all experts together
+
+
+@dataclass(kw_only=True)
+class RunSettings(Common):
+    """`configs/run.yaml`."""
+
+    model: Model
+    ranks: int | None
+    tokens: int
+    dtype: str
+    combine: str
+    quantize: str | None
+    shared_ranks: int
+    shrink: bool | None
+    repeats: int | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: RunSettings
+    model: Model  # with the experts' width as it is run
+    config: MoEConfig
+    ranks: int
+    repeats: int
+
+
+def make_plan(settings: RunSettings) -> Plan:
+    model = settings.model
+    one_of("dtype", settings.dtype, DTYPES)
+    config = MoEConfig(
+        num_experts=model.num_experts,
+        top_k=model.top_k,
+        hidden=model.hidden,
+        max_tokens=whole_number("tokens", settings.tokens, 1, MAX_TOKENS),
+        dtype=DTYPES[settings.dtype],
+        combine=settings.combine,
+        shared_experts=model.shared_experts,
+        shared_ranks=settings.shared_ranks,
+        quantize=settings.quantize,
+    )
+    _check_model(model, config)
+
+    ranks = settings.ranks
+    if ranks is None:
+        ranks = torchrun_world_size() or _DEFAULT_RANKS
+    map_experts(config, whole_number("ranks", ranks, 1, 1 << 16))
+    if settings.transport not in ("auto", "collective"):
+        whole_number(f"ranks, with transport={settings.transport},", ranks, 1, MAX_RANKS)
+    repeats = settings.repeats
+    if repeats is None:
+        repeats = 20 if settings.on_gpu else 3
+    whole_number("repeats", repeats, 1, 100_000)
+
+    if not settings.on_gpu if settings.shrink is None else settings.shrink:
+        fitting = max(8, _SHRUNK_BYTES // _bytes_per_channel(config) // 8 * 8)
+        model = dataclasses.replace(model, intermediate=min(model.intermediate, fitting))
+    if not settings.on_gpu:
+        _check_host_memory(model, config, ranks)
+    return Plan(settings, model, config, ranks, repeats)
+
+
+def _check_model(model: Model, config: MoEConfig) -> None:
+    one_of("model.activation", model.activation, ACTIVATIONS)
+    if whole_number("model.intermediate", model.intermediate, 8, MAX_HIDDEN) % 8:
+        raise ConfigError(f"model.intermediate must be a multiple of 8, got {model.intermediate}")
+    if model.shared_gate and config.shared_ranks:
+        raise ConfigError(f"{model.name} gates its shared expert, which needs shared_ranks=0")
+    try:
+        route(torch.zeros(1, model.num_experts), model.top_k, **model.route_options())
+    except InputError as error:
+        raise ConfigError(f"model: {error}") from None
+
+
+def _bytes_per_channel(config: MoEConfig) -> int:
+    """What all experts together take for each unit of I."""
+    return 3 * (config.num_experts + config.shared_experts) * config.hidden * config.dtype.itemsize
+
+
+def _check_host_memory(model: Model, config: MoEConfig, ranks: int) -> None:
+    """A host that runs out of memory kills a rank with no word, so a hopeless run is refused."""
+    here = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    weights = model.intermediate * _bytes_per_channel(config) * here // ranks
+    pairs = config.max_tokens * config.top_k * config.hidden * config.dtype.itemsize
+    # Each pair's row is held once by the exchange and twice by the checks.
+    rows = here * (window_bytes(config, min(ranks, MAX_RANKS)) + 3 * pairs)
+    installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if weights + rows > installed:
+        raise ConfigError(
+            f"this run needs at least {weights / 2**30:.1f} GiB for experts and "
+            f"{rows / 2**30:.1f} GiB for tokens, but the machine has {installed / 2**30:.1f} GiB; "
+            "use shrink=true, or fewer tokens or ranks"
+        )

@@ -1,0 +1,97 @@
+"""The result of a run: as a record for results.jsonl, and as text."""
+
+import math
+from typing import Any
+
+from epmoe.experiments.folder import RunFolder
+from epmoe.experiments.ranks import Rank
+from epmoe.experiments.run.checks import Finding
+from epmoe.experiments.run.plan import Plan
+from epmoe.experts import kernel_name
+from epmoe.window.layout import window_bytes
+
+Record = dict[str, Any]
+
+
+def describe_setup(rank: Rank, plan: Plan, transport: str) -> Record:
+    return {
+        "model": plan.model.name,
+        "intermediate": plan.model.intermediate,
+        "ranks": plan.ranks,
+        "tokens": plan.config.max_tokens,
+        "hardware": rank.hardware,
+        "devices": rank.gather(str(rank.device)),
+        "shared_gpu": any(rank.gather(rank.shared_gpu)),
+        "mps": rank.under_mps,
+        "backend": rank.backend,
+        "transport": transport,
+        "window_bytes": 0 if transport == "collective" else window_bytes(plan.config, plan.ranks),
+        "expert_kernel": kernel_name(rank.device, plan.config.dtype),
+    }
+
+
+def describe_outcome(findings_of_rank: list[list[Finding]], rows_of_rank: list[int]) -> Record:
+    checks = {}
+    for findings in zip(*findings_of_rank, strict=True):
+        error = max(finding.error for finding in findings)
+        checks[findings[0].name] = {
+            "error": error if math.isfinite(error) else None,
+            "limit": findings[0].limit,
+            "failed_ranks": [rank for rank, finding in enumerate(findings) if not finding.passed],
+        }
+    passed = not any(check["failed_ranks"] for check in checks.values())
+    return {"rows_per_rank": rows_of_rank, "checks": checks, "passed": passed}
+
+
+def _table(rows: list[tuple[str, str]]) -> str:
+    return "\n".join(f"{label:<11}{text}" for label, text in rows)
+
+
+def setup_text(setup: Record, plan: Plan) -> str:
+    model, settings = plan.model, plan.settings
+    shape = f"E={model.num_experts} K={model.top_k} H={model.hidden} I={model.intermediate}"
+    if model.shared_experts:
+        place = f"on {settings.shared_ranks} ranks" if settings.shared_ranks else "local"
+        shape += f", {model.shared_experts} shared ({place})"
+    rows = [
+        ("model", f"{model.name}: {shape}, {settings.dtype}, {settings.tokens} tokens per rank")
+    ]
+    if model.intermediate != (full := settings.model.intermediate):
+        rows.append(("", f"experts shrunk from I={full}; the exchange is full size (shrink=false)"))
+    devices = ", ".join(dict.fromkeys(setup["devices"]))
+    rows.append(("ranks", f"{plan.ranks} on {setup['hardware']} ({devices}), {setup['backend']}"))
+    if setup["shared_gpu"]:
+        how = "under MPS" if setup["mps"] else "in turns, with no MPS"
+        rows.append(("", f"ranks share a GPU {how}: the times are not those of a multi-GPU node"))
+    window = f"window {setup['window_bytes'] / 2**20:.2f} MiB per rank"
+    options = [setup["transport"], window if setup["window_bytes"] else "no window"]
+    options += [f"{settings.combine} combine"]
+    options += [f"{settings.quantize} dispatch"] if settings.quantize else []
+    rows += [("transport", ", ".join(options)), ("experts", f"{setup['expert_kernel']} kernel")]
+    return _table(rows)
+
+
+def _verdict(check: Record) -> str:
+    error, limit, failed = check["error"], check["limit"], check["failed_ranks"]
+    if not limit:
+        detail = f"up to {error} values differ" if failed else "equal to the bit"
+    else:
+        detail = "not finite" if error is None else f"error {error:.1e}, limit {limit:.1e}"
+    return f"MISMATCH on ranks {failed}: {detail}" if failed else detail
+
+
+def outcome_text(outcome: Record, plan: Plan, folder: RunFolder) -> str:
+    def section(label: str, lines: list[str]) -> list[tuple[str, str]]:
+        return [("" if index else label, line) for index, line in enumerate(lines)]
+
+    load = outcome["rows_per_rank"]
+    balance = max(load) * len(load) / max(1, sum(load))
+    rows = [("load", f"rows per rank {load}; the busiest has {balance:.2f} times the mean")]
+    checks = outcome["checks"].items()
+    rows += section("checks", [f"{name:<19}{_verdict(check)}" for name, check in checks])
+    if outcome["passed"]:
+        times = [f"{stage:<19}{us:>12,.1f} us" for stage, us in outcome["stages_us"].items()]
+        how = "in a CUDA graph" if outcome["graph"] else "eager"
+        rows += section("time", [*times, f"(median of {plan.repeats}, slowest rank, {how})"])
+    rows.append(("results", str(folder.path)))
+    return _table(rows) + ("\nPASSED" if outcome["passed"] else "\nFAILED")

@@ -1,0 +1,41 @@
+"""The batch-invariant router GEMM on a GPU: one tile shape, each sum in one pass."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+TILE = {"TOKENS": 32, "EXPERTS": 32, "STEP": 128}
+
+
+# Triton would otherwise compile a kernel of its own for one token, and for multiples of 16.
+@triton.jit(do_not_specialize=["tokens"])
+def project_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    logits: tl.tensor,
+    tokens: tl.int32,
+    E: tl.constexpr,
+    H: tl.constexpr,
+    TOKENS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    token = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None]
+    expert = (tl.program_id(1) * EXPERTS + tl.arange(0, EXPERTS))[None, :]
+    total = tl.zeros((TOKENS, EXPERTS), tl.float32)
+    for start in range(0, H, STEP):
+        along = (start + tl.arange(0, STEP))[None, :]
+        down = (start + tl.arange(0, STEP))[:, None]
+        rows = tl.load(x + token * H + along, (token < tokens) & (along < H), 0.0)
+        columns = tl.load(weight + expert * H + down, (expert < E) & (down < H), 0.0)
+        total = tl.dot(rows, columns, total, input_precision="ieee")
+    tl.store(logits + token * E + expert, total, (token < tokens) & (expert < E))
+
+
+def project_in_order(x: Tensor, weight: Tensor, logits: Tensor) -> None:
+    if x.data_ptr() % 16:
+        x = x.clone()  # another alignment would be another kernel
+    grid = (triton.cdiv(len(x), TILE["TOKENS"]), triton.cdiv(len(weight), TILE["EXPERTS"]))
+    with torch.cuda.device(x.device):
+        project_kernel[grid](x, weight, logits, len(x), *weight.shape, **TILE)
