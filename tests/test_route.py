@@ -177,6 +177,13 @@ def test_a_token_does_not_depend_on_its_batch(device, model):
         assert torch.equal(together, torch.cat(parts))
 
 
+def test_weights_do_not_depend_on_alignment(device):
+    torch.manual_seed(0)
+    shifted = torch.randn(50, 257).to(device)[:, 1:]
+    weights = [route(x, 8, renormalize=False)[0] for x in (shifted, shifted.contiguous())]
+    assert torch.equal(*weights)
+
+
 def test_inputs_are_left_alone_and_no_gradient_flows(device):
     experts, top_k, options = model_case("deepseek_v3", device)
     logits = with_special_values(torch.randn(9, experts)).to(device)

@@ -2,7 +2,8 @@
 // times, a warp-wide maximum finds the best of the lanes' heads and that lane moves on to its next.
 //
 // Constants: EXPERTS, TOP_K, SOFTMAX, RENORMALIZE, GROUPS, TOP_GROUPS, BIASED, the types LOGIT and
-// BIAS, GROUP_LANES (the lanes that share a group) and CHUNK (the values in one load).
+// BIAS, GROUP_LANES (the lanes that share a group), CHUNK (the adjacent values that a lane takes)
+// and ALIGNED_VALUES (how many of those one load may fetch).
 #include "values.cuh"
 
 constexpr int GROUP_SIZE = EXPERTS / GROUPS;
@@ -15,7 +16,7 @@ constexpr float LOWEST_FLOAT = -3.402823466e38f;
 template <int N> constexpr int CEIL_LOG2 = 1 + CEIL_LOG2<(N + 1) / 2>;
 template <> constexpr int CEIL_LOG2<1> = 0;
 
-template <class T> struct alignas(CHUNK * sizeof(T)) Chunk { T values[CHUNK]; };
+template <class T> struct alignas(ALIGNED_VALUES * sizeof(T)) Chunk { T values[CHUNK]; };
 
 // A lane's place in the row. Where the lanes do not divide it evenly, some values are padding.
 struct Share {

@@ -197,13 +197,16 @@ def _source(
     group_lanes = 1 << (max(32 // rule.groups, 1).bit_length() - 1)
     group_size = rule.experts // rule.groups
     share = -(-group_size // group_lanes)
+    # The chunk sets the order of the softmax's sum, so it must not depend on the alignment.
+    chunk = math.gcd(share, group_size, 16 // dtype.itemsize)
     constants: dict[str, int | str] = {
         **{name.upper(): value for name, value in rule._asdict().items()},
         "LOGIT": dtype_name(dtype),
         "BIASED": bias_dtype is not None,
         "BIAS": dtype_name(bias_dtype or torch.float32),
         "GROUP_LANES": group_lanes,
-        "CHUNK": math.gcd(share, group_size, aligned_values, 16 // dtype.itemsize),
+        "CHUNK": chunk,
+        "ALIGNED_VALUES": min(chunk, aligned_values),
     }
     parameters = ("P", "q", "P", "P", "P", "P", "I", "f")
     return KernelSource(Path(__file__).with_suffix(".cu"), "route", constants, parameters)
