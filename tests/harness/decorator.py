@@ -1,0 +1,40 @@
+import functools
+import inspect
+
+import pytest
+import torch
+
+from harness.rank import TRANSPORTS
+
+NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+WINDOWS = ("host", "nvshmem")
+EVERY = (*WINDOWS, "gloo", "nccl")
+
+
+def on_ranks(*worlds, transports=WINDOWS, **options):
+    """Runs a test's body on every rank, for each world size and transport.
+
+    The body's first argument is a `Rank`. Its others are parameters or fixtures that pickle.
+    `options` go to `Ranks.run`.
+    """
+
+    def decorate(body):
+        @functools.wraps(body)
+        def test(ranks, world, transport, **arguments):
+            ranks.run(body, world=world, transport=transport, kwargs=arguments, **options)
+
+        names = ["ranks", "world", "transport", *list(inspect.signature(body).parameters)[1:]]
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        test.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])
+        cases = [
+            pytest.param(name, world, id=f"{name}-w{world}", marks=marks_for(name))
+            for name in transports
+            for world in worlds
+        ]
+        return pytest.mark.parametrize(("transport", "world"), cases)(test)
+
+    return decorate
+
+
+def marks_for(transport):
+    return [pytest.mark.gpu, NO_GPU] if TRANSPORTS[transport][1] == "cuda" else []

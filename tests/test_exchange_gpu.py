@@ -1,0 +1,133 @@
+"""What only a GPU can show: CUDA graphs, and the sizes of a prefill."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from harness import on_ranks
+from harness.rounds import (
+    MODES,
+    SMALL,
+    Round,
+    apply_experts,
+    assert_same_bits,
+    in_mode,
+    poison,
+    uneven,
+)
+
+from epmoe import ConfigError, reference
+
+
+def capture(action):
+    """Capture fails if anything in `action` waits for the device."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        action()
+    return graph
+
+
+def replay_with(graph, captured, fresh):
+    for name in ("x", "ids", "weights"):
+        getattr(captured.mine, name).copy_(getattr(fresh.mine, name))
+    poison(captured.out)
+    graph.replay()
+    fresh.seen, fresh.out = captured.seen, captured.out
+
+
+@on_ranks(4, 8, transports=["nvshmem"])
+@pytest.mark.parametrize("mode", MODES)
+def test_graph_replays_with_new_routing(rank, mode):
+    config, layout = in_mode(SMALL, mode)
+    tokens = uneven(config, rank.size)
+    with rank.exchange(config) as exchange:
+        captured = Round.draw(rank, config, 0, layout, tokens).play(exchange)
+        graph = capture(lambda: captured.queue(exchange))
+        for seed in range(1, 5):
+            fresh = Round.draw(rank, config, seed, layout, tokens, masked=0.2, skew=seed / 2)
+            replay_with(graph, captured, fresh)
+            exchange.check()
+            fresh.verify()
+            if seed == 2:  # an eager dispatch, never combined, between two replays
+                Round.draw(rank, config, 9, layout).dispatch(exchange)
+
+
+@on_ranks(4, transports=["nvshmem"])
+def test_graph_of_a_dispatch_alone_replays(rank):
+    """Whether a dispatch must first release the slots is decided on the device."""
+    tokens = [16] * rank.size
+    with rank.exchange(SMALL) as exchange:
+        captured = Round.draw(rank, SMALL, tokens=tokens).play(exchange)
+        graph = capture(lambda: captured.experts(captured.dispatch(exchange)))
+        rounds = [Round.draw(rank, SMALL, seed, tokens=tokens) for seed in range(1, 9)]
+        for seed, fresh in enumerate(rounds):
+            if seed % rank.size == rank.index:
+                torch.cuda._sleep(2_000_000)
+            replay_with(graph, captured, fresh)
+            fresh.seen = {name: value.clone() for name, value in fresh.seen.items()}
+        exchange.check()
+    for fresh in rounds:
+        fresh.verify_dispatch()
+
+
+@on_ranks(4, transports=["nvshmem"])
+@pytest.mark.parametrize("mode", MODES)
+def test_eager_calls_never_wait_for_the_device(rank, mode):
+    config, layout = in_mode(SMALL, mode)
+    with rank.exchange(config) as exchange:
+        played = Round.draw(rank, config, 0, layout).play(exchange)
+        if rank.index == 0:  # it queues a whole round before its peers start theirs
+            played.queue(exchange)
+        rank.barrier()
+        if rank.index != 0:
+            played.queue(exchange)
+        exchange.check()
+        played.verify()
+
+
+@on_ranks(4, transports=["nccl"])
+def test_collective_transport_refuses_capture(rank):
+    with rank.exchange(SMALL) as exchange:
+        played = Round.draw(rank, SMALL).play(exchange)
+        with pytest.raises(ConfigError, match="cannot capture"):
+            capture(lambda: (played.out.zero_(), played.dispatch(exchange)))
+
+
+@on_ranks(4, 8, transports=["nvshmem"])
+@pytest.mark.parametrize("combine", ["exact", "reduced"])
+def test_deepseek_prefill(rank, combine):
+    """Compared in chunks, so that eight ranks fit one 80 GB card."""
+    tokens, chunk, device = 4096, 512, rank.device
+    config = replace(SMALL, num_experts=256, top_k=8, hidden=7168, max_tokens=tokens)
+    config = replace(config, combine=combine)
+    random = torch.Generator(device).manual_seed(0)
+    shape = (rank.size, tokens)
+    xs = torch.randn(*shape, config.hidden, generator=random, device=device, dtype=config.dtype)
+    ids = torch.rand(*shape, 256, generator=random, device=device).topk(8).indices.int()
+    weights = torch.rand(tokens, 8, generator=random, device=device)
+    numbers = torch.arange(rank.size * tokens).view(*shape, 1)  # each stands for its row
+    origins, info, counts, total = reference.dispatch(config, rank.index, numbers, ids.cpu())
+    x, my_ids = xs[rank.index], ids[rank.index]
+
+    with rank.exchange(config) as exchange:
+        got = exchange.dispatch(x, my_ids, weights)  # only to fill the results with NaN
+        poison(got.expand_x[: int(total)])
+        got = exchange.dispatch(x, my_ids, weights)
+        exchange.check()
+        assert_same_bits("expert_token_nums", got.expert_token_nums, counts)
+        assert_same_bits("recv_count", got.recv_count, total)
+        assert_same_bits("assist_info", got.assist_info[: len(info)], info)
+        experts = torch.tensor(list(exchange.local_experts)).repeat_interleave(counts).to(device)
+        pieces = (got.expand_x[: len(info)], origins[:, 0].to(device), experts)
+        for rows, origin, expert in zip(*(t.split(8 * chunk) for t in pieces), strict=True):
+            assert_same_bits("expand_x", rows, xs.flatten(0, 1)[origin])
+            rows.copy_(apply_experts(config, rows, None, expert))
+        out = exchange.combine(got.expand_x, got, out=poison(torch.empty_like(x)))
+        exchange.check()
+
+    experts, ranks = reference.destinations(config, rank.size, rank.index, my_ids)
+    for start in range(0, tokens, chunk):
+        part = slice(start, start + chunk)
+        outputs = apply_experts(config, x[part, None], None, experts[part])
+        expected = reference.combine(config, outputs, weights[part], ranks[part])
+        assert_same_bits(f"combine's result from token {start}", out[part], expected)

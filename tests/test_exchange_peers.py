@@ -1,0 +1,239 @@
+"""Peers that are silent, out of step, gone or dead give PeerError, and never a hang.
+
+On a GPU these run on symm_mem, which a process can use again after a PeerError. The kernels are
+the same on NVSHMEM, where the test of a dead rank runs.
+"""
+
+import os
+import signal
+import time
+
+import pytest
+import torch
+from harness import on_ranks
+from harness.rounds import MODES, SMALL, Round, in_mode
+
+from epmoe import InputError, PeerError
+
+RECOVERABLE = ("host", "symm_mem", "gloo", "nccl")
+TIMEOUT = 1.0
+FOREVER = 50.0  # a timeout that a test must not run into
+
+
+class Crash(Exception):
+    pass
+
+
+def expect_peer_error(exchange, action, within, match=None):
+    """From the call itself on a CPU; from a later call or check() on a GPU."""
+    start = time.monotonic()
+    with pytest.raises(PeerError, match=match) as caught:
+        action()
+        assert exchange.device.type == "cuda", "the call did not raise"
+        exchange.check()
+    assert time.monotonic() - start < within, f"{caught.value} came after more than {within} s"
+    return caught.value
+
+
+def warmed_up(rank, config, layout="expert", timeout=TIMEOUT):
+    """An exchange that has served a round. Any first-use cost is paid under a long timeout."""
+    with rank.exchange(config) as exchange:
+        Round.draw(rank, config, 0, layout).play(exchange)
+    played = Round.draw(rank, config, 0, layout, [16] * rank.size)
+    exchange = rank.exchange(config, timeout=timeout)
+    played.play(exchange)
+    rank.barrier()
+    return exchange, played
+
+
+@on_ranks(4, transports=RECOVERABLE)
+@pytest.mark.parametrize(
+    ("mode", "before"), [("exact", "dispatch"), ("exact", "combine"), ("rank", "combine")]
+)
+def test_silent_rank_is_named_and_the_error_is_permanent(rank, mode, before):
+    config, layout = in_mode(SMALL, mode)
+    exchange, played = warmed_up(rank, config, layout)
+    with exchange:
+        got = played.dispatch(exchange) if before == "combine" else None
+        if rank.index != 2:
+            played.out.zero_()
+
+            def carry_on():
+                played.combine(exchange, got) if got else played.queue(exchange)
+
+            error = expect_peer_error(exchange, carry_on, TIMEOUT + 2, "rank 2 was silent")
+            assert error.ranks == [2] and isinstance(error, RuntimeError)
+            assert not got or played.out.isnan().all()
+            for call in (exchange.check, lambda: played.dispatch(exchange)):
+                assert expect_peer_error(exchange, call, TIMEOUT).ranks == [2]
+        rank.barrier()
+        if rank.index == 2:  # when it wakes up, it learns that the others have given it up
+
+            def catch_up():
+                if got:
+                    played.combine(exchange, got)
+                played.queue(exchange)
+
+            if rank.transport != "collective":
+                assert expect_peer_error(exchange, catch_up, TIMEOUT + 2).ranks == [2]
+    with rank.exchange(config) as exchange:  # the device and the group have survived
+        played.play(exchange)
+
+
+@on_ranks(4, transports=("host", "symm_mem", "gloo"))
+def test_rank_over_capacity_holds_no_peer_past_the_timeout(rank):
+    exchange, played = warmed_up(rank, SMALL)
+    with exchange:
+        if rank.index == 0:
+            with pytest.raises(InputError, match="17 tokens"):
+                Round.draw(rank, SMALL, tokens=[17] * rank.size).dispatch(exchange)
+        else:
+            error = expect_peer_error(exchange, lambda: played.dispatch(exchange), TIMEOUT + 2)
+            assert error.ranks == [0]
+        rank.barrier()
+
+
+@on_ranks(4, transports=RECOVERABLE)
+@pytest.mark.parametrize("how", ["exception", "close"])
+def test_rank_that_leaves_fails_its_peers_at_once(rank, how):
+    exchange, played = warmed_up(rank, SMALL, timeout=FOREVER)
+    if rank.index != 1:
+        message = "rank 1 left .* by an exception" if how == "exception" else "rank 1 closed"
+        with exchange:
+            error = expect_peer_error(exchange, lambda: played.queue(exchange), 10, message)
+        assert error.ranks == [1]
+    elif how == "exception":
+        with pytest.raises(Crash), exchange:
+            raise Crash
+    else:
+        exchange.close()
+
+
+@on_ranks(4, transports=("host", "symm_mem"))
+@pytest.mark.parametrize("mode", MODES)
+def test_rank_that_closes_after_its_last_round_harms_nobody(rank, mode):
+    """The others read its rows only after it has closed."""
+    config, layout = in_mode(SMALL, mode)
+    played = Round.draw(rank, config, 0, layout)
+    with rank.exchange(config) as exchange:
+        got = played.dispatch(exchange)
+        pending = exchange.start_combine(played.experts(got), got, out=played.out)
+        del got
+        if rank.index == 0:
+            pending.wait()
+            exchange.close()
+        rank.barrier()
+        if rank.index != 0:
+            pending.wait()
+            exchange.check()
+    played.verify()
+
+
+@on_ranks(4, transports=RECOVERABLE)
+@pytest.mark.parametrize("slip", ["other_layout", "skips_combine", "alone_combines"])
+def test_rank_out_of_step_fails_every_rank_at_once(rank, slip):
+    exchange, played = warmed_up(rank, SMALL, timeout=FOREVER)
+    odd = rank.index == 3
+    got = None if slip == "other_layout" else played.dispatch(exchange)
+    rank.synchronize()
+    rank.barrier()
+
+    def call():
+        if slip == "other_layout":
+            played.options["layout"] = "rank" if odd else "expert"
+            played.dispatch(exchange)
+        elif odd == (slip == "skips_combine"):
+            played.dispatch(exchange)
+        else:
+            played.combine(exchange, got)
+
+    with exchange:
+        error = expect_peer_error(exchange, call, 10, "out of step")
+    if rank.device.type == "cpu":
+        assert error.ranks == ([0, 1, 2] if odd else [3])
+    else:  # a GPU reports the first disagreement that it hears of, from either side
+        assert error.ranks == [3] or set(error.ranks) <= {0, 1, 2}
+
+
+@on_ranks(4, transports=["symm_mem"])
+@pytest.mark.parametrize("mode", MODES)
+def test_graph_of_sixty_layers_times_out_once_and_gives_nan(rank, mode):
+    config, layout = in_mode(SMALL, mode)
+    exchange, played = warmed_up(rank, config, layout)
+    with exchange:
+        graph, outs = torch.cuda.CUDAGraph(), []
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            for _ in range(60):
+                got = played.dispatch(exchange)
+                outs.append(exchange.combine(got.y if layout == "rank" else got.expand_x, got))
+        for out in outs:
+            out.zero_()
+        rank.barrier()
+        if rank.index != 0:
+            assert expect_peer_error(exchange, graph.replay, 10 * TIMEOUT).ranks == [0]
+            assert torch.stack(outs).isnan().all()
+        rank.barrier()
+
+
+def exit_in_mid_step(rank):
+    exchange, played = warmed_up(rank, SMALL)
+    got = played.dispatch(exchange)
+    if rank.index == 1:
+        rank.synchronize()  # a kill with a kernel in flight would break an MPS server
+        os._exit(1)
+    with exchange:
+        error = expect_peer_error(exchange, lambda: played.combine(exchange, got), TIMEOUT + 2)
+    assert error.ranks == [1] and played.out.isnan().all()
+
+
+def test_survivors_name_a_dead_rank_and_close(ranks, device):
+    ranks.run(exit_in_mid_step, device=device, dying=[1])
+
+
+def die_on_entering(owner, method, calls):
+    """Replaces a method by one that kills this process at its `calls`-th call."""
+    original, left = getattr(owner, method), iter(range(calls - 1))
+
+    def deadly(*args, **kwargs):
+        if next(left, None) is None:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return original(*args, **kwargs)
+
+    setattr(owner, method, deadly)
+
+
+def kill_in_phase(rank, method, calls):
+    exchange, played = warmed_up(rank, SMALL)
+    if rank.index == 2:
+        backend = exchange._backend
+        owners = [backend, getattr(backend, "_link", None), torch.distributed]
+        die_on_entering(next(o for o in owners if hasattr(o, method)), method, calls)
+
+    def rounds():
+        played.dispatch(exchange)
+        for _ in range(2):
+            played.queue(exchange)
+
+    with exchange:
+        return expect_peer_error(exchange, rounds, TIMEOUT + 2).ranks
+
+
+@pytest.mark.parametrize(
+    ("transport", "method", "calls"),
+    [
+        pytest.param("host", "_put", 3, id="host-send"),
+        pytest.param("host", "_signal", 1, id="host-count"),
+        pytest.param("host", "_prefix_sum", 1, id="host-cumsum"),
+        pytest.param("host", "_expand", 2, id="host-receive"),
+        pytest.param("host", "_wait", 2, id="host-release"),
+        pytest.param("host", "_push", 3, id="host-combine_send"),
+        pytest.param("host", "_sum_returns", 1, id="host-combine_receive"),
+        pytest.param("gloo", "_meet", 1, id="gloo-send"),
+        pytest.param("gloo", "all_to_all_single", 1, id="gloo-dispatch_transfer"),
+        pytest.param("gloo", "_expand", 2, id="gloo-receive"),
+        pytest.param("gloo", "all_to_all_single", 3, id="gloo-combine_transfer"),
+    ],
+)
+def test_rank_killed_in_any_phase_is_named_by_every_survivor(ranks, transport, method, calls):
+    blamed = ranks.run(kill_in_phase, method, calls, transport=transport, dying=[2])
+    assert blamed == [[2], [2], None, [2]]
