@@ -4,6 +4,7 @@ from epmoe.config import MoEConfig
 from epmoe.errors import ConfigError, Error, InputError, PeerError
 from epmoe.exchange import Dispatched, Exchange
 from epmoe.experts import expert_ffn
+from epmoe.layer import Experts, MoELayer, Router, SharedExperts
 from epmoe.routing import group_by_expert, route
 from epmoe.window.layout import window_bytes
 
@@ -12,9 +13,13 @@ __all__ = [
     "Dispatched",
     "Error",
     "Exchange",
+    "Experts",
     "InputError",
     "MoEConfig",
+    "MoELayer",
     "PeerError",
+    "Router",
+    "SharedExperts",
     "expert_ffn",
     "group_by_expert",
     "route",

@@ -40,7 +40,7 @@ DEVICE void sum_segment(const Link& link, const CombineOutput& call, const Token
     sum.add<false>(lanes, rows + (link.rank * MAX_TOKENS + token) * VALUE_VECTORS, 1.f, segment);
   }
 #pragma unroll 1
-  for (int s = 0; s < call.shared_experts && record.route.active; ++s) {
+  for (int s = 0; s < call.shared_experts && record.route.ranks & Route::ACTIVE; ++s) {
     Values values;
     values.load(call.shared + (u64(s) * call.tokens + token) * VALUE_VECTORS, segment);
     sum.add<false>(values, 1.f);

@@ -42,7 +42,8 @@ DEVICE void put_pairs(const Link& link, const Item& item, const Destination& to,
 
 DEVICE void remember(const Link& link, const Item& item, const Destination& to, u32 ranks) {
   const u32 served = __ballot_sync(ALL_LANES, to.rank >= 0);
-  if (lane_id() == 0) link.sent->routes[item.token] = {served, u16(ranks), to.token_active};
+  if (to.token_active) ranks |= Route::ACTIVE;
+  if (lane_id() == 0) link.sent->routes[item.token] = {served, ranks};
   if (lane_id() < PAIRS) link.sent->weights[item.token][lane_id()] = item.weight;
   if (lane_id() < TOP_K && to.rank >= 0) atomicAdd(link.expert_load + to.expert, 1ull);
   State& state = *link.state;

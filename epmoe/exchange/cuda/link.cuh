@@ -18,9 +18,9 @@ struct State {
 
 // Where one of this rank's tokens went.
 struct Route {
+  static constexpr u32 ACTIVE = 1u << 31;
   u32 pairs;  // a bit for each pair that is served
-  u16 ranks;  // a bit for each rank that serves one
-  u16 active;
+  u32 ranks;  // a bit for each rank that serves one, and ACTIVE
 };
 
 // What combine must know of this rank's own dispatch.
