@@ -1,0 +1,10 @@
+defaults:
+  - bench_schema
+  - common
+  - model: null  # one of the models below; null is those of the standard cells
+  - _self_
+
+stages: null  # some of [route,group,exchange_rank,exchange_expert,ffn,host,compile,growth]
+tokens: null  # on each rank, such as 128 or [8,128]; null is those of the standard cells
+ranks: null  # such as 4 or [4,8]; null is those of the standard cells
+samples: 15  # timed replays of each contender

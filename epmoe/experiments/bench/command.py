@@ -1,0 +1,80 @@
+"""`epmoe bench`."""
+
+import time
+from collections import Counter
+
+from epmoe.errors import ConfigError
+from epmoe.experiments import compose, launch
+from epmoe.experiments.bench import records
+from epmoe.experiments.bench.cells import Cell, scaled_for_cpu, select, standard_cells
+from epmoe.experiments.bench.contest import Outcome
+from epmoe.experiments.bench.jobs import ranks_per_gpu
+from epmoe.experiments.bench.round_trip import config_for
+from epmoe.experiments.bench.schedule import Machine, Schedule
+from epmoe.experiments.bench.settings import BenchSettings
+from epmoe.experiments.folder import RunFolder
+
+_ON_CPU = (
+    "On the CPU the cells are scaled down (H and I by 32, large batches by 16) and have no targets."
+)
+_SHARED = "* The ranks share a GPU under MPS: they talk through its memory, not through NVLink."
+
+
+def chosen_cells(settings: BenchSettings) -> list[Cell]:
+    if model := settings.model:
+        config_for(model, 1)  # refuses an impossible shape
+        if model.intermediate < 8 or model.intermediate % 8:
+            raise ConfigError(f"intermediate must be a multiple of 8, got {model.intermediate}")
+    every = standard_cells(*map(compose.load_model, ("default", "deepseek_v3", "qwen3_30b")))
+    cells = select(every, settings.stage_list, model, settings.token_list, settings.rank_list)
+    if not cells:
+        stages = ", ".join(settings.stage_list)
+        raise ConfigError(
+            f"the cells of {stages} are fixed, and model, tokens and ranks match none"
+        )
+    return cells if settings.on_gpu else [scaled_for_cpu(cell) for cell in cells]
+
+
+class _Report:
+    def __init__(self, folder: RunFolder, settings: BenchSettings) -> None:
+        self._folder, self._settings = folder, settings
+        self.records: list[records.Record] = []
+        self._told: set[tuple[str, str]] = set()
+
+    def add(self, cell: Cell, outcome: Outcome, machine: Machine) -> None:
+        if not self.records:
+            rates = {kind: rate / 1e9 for kind, rate in machine.rates.items()}
+            operations = rates.pop("operations", 0) / 1e3
+            measured = [f"{rate:.0f} GB/s {kind}" for kind, rate in rates.items()]
+            measured += [f"{operations:.3g} TFLOP/s in bf16"] * bool(operations)
+            print(f"{machine.gpu or 'CPU'}: {', '.join(measured)}\n\n{records.HEADER}".rstrip())
+        shared = ranks_per_gpu(cell.processes, self._settings) > 1
+        record = records.make_record(cell, outcome, machine.rates, machine.gpu, shared)
+        self._folder.record(record)
+        self.records.append(record)
+        lines = [records.table_row(record)]
+        for problem in outcome.problems.items():
+            if problem not in self._told or record["verdict"] == "error":
+                self._told.add(problem)
+                lines.append("    {}: {}".format(*problem))
+        print("\n".join(lines), flush=True)
+
+
+def run(arguments: list[str]) -> int:
+    began = time.monotonic()
+    settings = compose.load_settings("bench", BenchSettings, arguments)
+    if launch.torchrun_world_size():
+        raise ConfigError("bench starts its own ranks: run it without torchrun, and set ranks=")
+    launch.check_launch(settings, 1)
+    cells = chosen_cells(settings)
+    folder = RunFolder.create("bench", settings)
+    report = _Report(folder, settings)
+    print(f"Cells: {len(cells)}. {'' if settings.on_gpu else _ON_CPU}".strip(), flush=True)
+    Schedule(settings, report.add).run(cells)
+    print()
+    if any(record["shared_gpu"] for record in report.records):
+        print(_SHARED)
+    verdicts = Counter(record["verdict"] or "without a target" for record in report.records)
+    tally = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items())
+    print(f"{tally}, in {time.monotonic() - began:.0f} s: {folder.path}/results.jsonl")
+    return 1 if verdicts["error"] else 0

@@ -1,0 +1,89 @@
+"""What a process does for a cell: compile ahead of its turn, and then measure."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+from epmoe.exchange import Exchange
+from epmoe.experiments.bench import costs
+from epmoe.experiments.bench.cells import GROWTH, Cell
+from epmoe.experiments.bench.contest import OURS, Contest
+from epmoe.experiments.bench.exchange import measure_exchange
+from epmoe.experiments.bench.ffn import FfnProblem, measure_ffn
+from epmoe.experiments.bench.flashinfer import build_library
+from epmoe.experiments.bench.round_trip import ExchangeProblem, config_for
+from epmoe.experiments.bench.routing import PROBLEMS, measure_routing, vllm_operators
+from epmoe.experiments.bench.team import Team
+from epmoe.experiments.settings import Common
+
+_COMBINES = {
+    "exchange_rank": ["reduced"],
+    "exchange_expert": ["reduced", "exact"],
+    "host": ["exact"],
+    "growth": ["exact"],
+}
+
+
+def is_exchange(cell: Cell) -> bool:
+    return cell.stage in _COMBINES and cell.variant not in PROBLEMS
+
+
+def _exchange_options(settings: Common) -> dict[str, Any]:
+    return {"transport": settings.transport, "timeout": settings.timeout}
+
+
+def _token_counts(cell: Cell) -> list[int]:
+    return [cell.tokens // GROWTH, cell.tokens] if cell.stage == "growth" else [cell.tokens]
+
+
+def measure(cell: Cell, contest: Contest, settings: Common) -> None:
+    model, seed, options = cell.model, settings.seed, _exchange_options(settings)
+    if cell.stage in PROBLEMS:
+        measure_routing(cell.stage, model, cell.tokens, contest, seed)
+    elif cell.stage == "ffn":
+        measure_ffn(model, cell.tokens, cell.ranks, contest, seed)
+    elif cell.stage.startswith("exchange_"):
+        problem = ExchangeProblem(model, cell.tokens, contest.team, seed)
+        measure_exchange(problem, cell.stage.removeprefix("exchange_"), contest, **options)
+    elif cell.stage == "compile":
+        contest.attempt(OURS, partial(costs.measure_start, cell, contest, seed))
+    else:
+        action = costs.measure_host if cell.stage == "host" else costs.measure_growth
+        contest.attempt(OURS, partial(action, cell, contest, seed, **options))
+
+
+def compile_ahead(cells: Sequence[Cell], team: Team, settings: Common) -> None:
+    """Fill the kernel caches. What fails here fails again, and is reported, when it is measured."""
+    quiet = Contest(team)
+    for cell in cells:
+        if cell.stage == "ffn":
+            _compile_ffn(cell, team, settings.seed)
+        elif (name := cell.variant or cell.stage) in PROBLEMS:
+            for tokens in _token_counts(cell):
+                with suppress(Exception):
+                    PROBLEMS[name](cell.model, tokens, team).ours()(0)
+    configs = dict.fromkeys(
+        config_for(cell.model, tokens, combine)
+        for cell in filter(is_exchange, cells)
+        for tokens in _token_counts(cell)
+        for combine in _COMBINES[cell.stage]
+    )
+    for config in configs:
+        make = partial(Exchange, config, device=team.device, **_exchange_options(settings))
+        if exchange := quiet.attempt(OURS, make):
+            exchange.close()
+    if any(cell.stage.startswith("exchange_") for cell in cells):
+        quiet.attempt("flashinfer", partial(build_library, team))
+        quiet.attempt("vllm", partial(vllm_operators, team))
+    team.synchronize()
+    torch.cuda.empty_cache()
+
+
+def _compile_ffn(cell: Cell, team: Team, seed: int) -> None:
+    problem = FfnProblem(cell.model, cell.tokens, cell.ranks, team, seed)
+    for contender in reversed(problem.contenders()):  # DeepGEMM's take longest
+        with suppress(Exception):
+            contender.build()(0)
