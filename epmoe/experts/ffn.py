@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from epmoe import jit
-from epmoe.experts import cpu
+from epmoe.experts import cpu, hopper
 from epmoe.experts.problem import Problem, check_inputs, check_options, check_out
 
 
@@ -77,5 +77,13 @@ def expert_ffn(
         tile_order,
         split_k,
     )
-    cpu.run(problem)
+    kernel = kernel_name(x.device, x.dtype)
+    if kernel == "cpu":
+        cpu.run(problem)
+    elif kernel == "hopper":
+        hopper.run(problem)
+    else:
+        from epmoe.experts import portable  # imports Triton
+
+        portable.run(problem)
     return out

@@ -1,0 +1,178 @@
+// Hopper's barriers, clusters and tensor copies. Shared memory goes by its 32-bit address.
+#pragma once
+#include "ptx.cuh"
+
+struct alignas(64) TensorMap { u64 opaque[16]; };
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+DEVICE bool elect_one_lane() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+// The same place in another block of the cluster.
+DEVICE u32 in_block(u32 address, u32 rank) {
+  u32 mapped;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
+  return mapped;
+}
+
+DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+DEVICE void sync_warpgroup(u32 group) {
+  asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory");
+}
+
+// True in every thread of the warpgroup if it is true in one.
+DEVICE bool any_in_warpgroup(u32 group, bool value) {
+  u32 any;
+  asm volatile("{.reg .pred p, q; setp.ne.u32 p, %2, 0; bar.red.or.pred q, %1, 128, p;"
+               "selp.u32 %0, 1, 0, q;}"
+               : "=r"(any)
+               : "r"(group + 1), "r"(u32(value))
+               : "memory");
+  return any;
+}
+
+// These waits are for work that is already running, so only a defect can make one expire.
+template <class Done> DEVICE void spin_until(Done done) {
+  if (done()) return;
+  const u32 start = nanoseconds() >> 30;
+  while (!done()) {
+    if (u32(nanoseconds() >> 30) - start > WAIT_LIMIT_SECONDS) __trap();
+  }
+}
+
+struct Barrier {
+  u64 state;
+
+  DEVICE u32 address() const { return shared_address(this); }
+
+  DEVICE void init(u32 arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+  }
+
+  DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  DEVICE void arrive_in_block(u32 rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(address(), rank))
+                 : "memory");
+  }
+
+  DEVICE void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  DEVICE void arrive_in_block_expecting(u32 rank, u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(
+                     in_block(address(), rank)),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  // Waits for the phase of this parity to end. On a new barrier, parity 1 passes at once.
+  DEVICE void wait(u32 parity) {
+    spin_until([&] {
+      u32 ended;
+      asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+                   "selp.u32 %0, 1, 0, p;}"
+                   : "=r"(ended)
+                   : "r"(address()), "r"(parity)
+                   : "memory");
+      return ended;
+    });
+  }
+};
+
+DEVICE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// Stores 16 bytes in another block, and counts them on that block's barrier.
+DEVICE void store_in_block(u32 rank, void* target, uint4 v, Barrier& barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 "
+               "[%0], {%1, %2, %3, %4}, [%5];" ::"r"(in_block(shared_address(target), rank)),
+               "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(in_block(barrier.address(), rank))
+               : "memory");
+}
+
+DEVICE void add_release(u32* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+DEVICE u32 load_acquire(const u32* counter) {
+  u32 value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
+// Orders ordinary accesses to global memory with tensor copies.
+DEVICE void fence_tensor_copies() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+DEVICE void prefetch(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+DEVICE u64 cache_policy(bool read_once) {
+  u64 first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  return read_once ? first : normal;
+}
+
+// Copies of one box of a tensor. Coordinates go innermost first; what lies outside reads as zero.
+#define TENSOR_COPY(axes) \
+  "cp.async.bulk.tensor." axes ".shared::cluster.global.mbarrier::complete_tx::bytes"
+
+DEVICE void copy_box(u32 target, const TensorMap& map, Barrier& done, int a, int b) {
+  asm volatile(TENSOR_COPY("2d") " [%0], [%1, {%3, %4}], [%2];" ::"r"(target), "l"(&map),
+               "r"(done.address()), "r"(a), "r"(b)
+               : "memory");
+}
+
+DEVICE void multicast_box(u32 target, const TensorMap& map, Barrier& done, int a, int b,
+                          u16 blocks) {
+  asm volatile(TENSOR_COPY("2d") ".multicast::cluster [%0], [%1, {%3, %4}], [%2], %5;"
+               ::"r"(target), "l"(&map), "r"(done.address()), "r"(a), "r"(b), "h"(blocks)
+               : "memory");
+}
+
+DEVICE void copy_box(u32 target, const TensorMap& map, Barrier& done, int a, int b, int c,
+                     u64 policy) {
+  asm volatile(TENSOR_COPY("3d") ".L2::cache_hint [%0], [%1, {%3, %4, %5}], [%2], %6;"
+               ::"r"(target), "l"(&map), "r"(done.address()), "r"(a), "r"(b), "r"(c), "l"(policy)
+               : "memory");
+}
+
+DEVICE void copy_box(u32 target, const TensorMap& map, Barrier& done, int a, int b, int c, int d,
+                     int e, u64 policy) {
+  asm volatile(TENSOR_COPY("5d") ".L2::cache_hint [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;"
+               ::"r"(target), "l"(&map), "r"(done.address()), "r"(a), "r"(b), "r"(c), "r"(d),
+               "r"(e), "l"(policy)
+               : "memory");
+}
+
+// Stores four 8 x 8 matrices transposed. Lane i gives the address of row i % 8 of matrix i / 8.
+DEVICE void store_transposed(u32 address, const u32 (&matrices)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   address),
+               "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
+               : "memory");
+}
+
+DEVICE uint4 load_shared(u32 address) {
+  uint4 v;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(address)
+               : "memory");
+  return v;
+}

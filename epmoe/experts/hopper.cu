@@ -1,0 +1,290 @@
+// Both GEMMs of every expert in one persistent launch, for sm_90a.
+//
+// Weights are the instruction's 64-row operand and tokens its narrow or wide one, so a tile costs
+// what its rows need, from 16 to 256. Clusters take tickets from a counter. A tile of the second
+// GEMM waits until the first GEMM has written its rows; those tiles have lower tickets, so they
+// are in the hands of running blocks, and the launch ends however few blocks are resident.
+//
+// A block has CONSUMERS warpgroups that multiply, then one warp each to schedule (in the first
+// block of a cluster), load weights, load rows, and publish finished tiles of the first GEMM.
+#include "epilogue.cuh"
+
+constexpr u32 WEIGHT_BYTES = WEIGHT_ROWS * 128;
+constexpr u32 STAGING_BYTES = CONSUMERS * 2 * CHUNK_BYTES;
+constexpr u32 PIPELINE_BYTES = SHARED_BYTES - STAGING_BYTES - 2048;
+// The scheduler leads the slowest reader by at most a tile for each stage, and three more.
+constexpr u32 QUEUE = 32;
+static_assert(MAX_STAGES + 4 <= QUEUE);
+
+struct Shared {
+  u8 pipeline[PIPELINE_BYTES];
+  u8 staging[STAGING_BYTES];
+  Tile tiles[QUEUE];
+  Barrier posted[QUEUE], full[MAX_STAGES], empty[MAX_STAGES];
+  Barrier tile_wanted, stored, published;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES && PIPELINE_BYTES % 1024 == 0);
+
+struct Arguments {
+  const int* counts;
+  const Value* first_bias;
+  const Value* second_bias;
+  Value* inner;
+  Value* out;
+  u32* counters;  // the ticket, then finished tiles for each row tile, then split-K arrivals
+  float4* partials;
+  u32 experts, capacity, max_row_tiles, band;
+};
+
+DEVICE u32 block_rank() { return blockIdx.x % CLUSTER; }
+DEVICE u32* finished_tiles(const Arguments& a, const Tile& tile) {
+  return a.counters + 32 + tile.row_tile;
+}
+
+// A position in the ring of stages. The fewer rows a launch's tiles have, the more stages fit.
+struct Ring {
+  u32 stage_bytes, stages, stage = 0, parity = 0;
+
+  DEVICE explicit Ring(const Tile& any)
+      : stage_bytes(WEIGHT_BYTES + any.tallest * 128),
+        stages(min(PIPELINE_BYTES / stage_bytes, MAX_STAGES)) {}
+
+  DEVICE void advance() {
+    if (++stage == stages) stage = 0, parity ^= 1;
+  }
+
+  DEVICE u32 weights(Shared& s) const { return shared_address(s.pipeline) + stage * stage_bytes; }
+  DEVICE u32 rows(Shared& s) const { return weights(s) + WEIGHT_BYTES; }
+};
+
+DEVICE Tile nth_tile(Shared& s, u32 n) {
+  s.posted[n % QUEUE].wait(n / QUEUE % 2);
+  return s.tiles[n % QUEUE];
+}
+
+DEVICE void schedule_tiles(Shared& s, const Arguments& a) {
+  const u32 lane = threadIdx.x % 32;
+  const auto take_ticket = [&] { return lane == 0 ? atomicAdd(a.counters, 1) : 0; };
+  u32 ticket = take_ticket();
+  Schedule schedule(a.counts, a.experts, a.capacity, a.band);
+  for (u32 n = 0;; ++n) {
+    const Tile tile = schedule.tile(__shfl_sync(ALL_LANES, ticket, 0));
+    Tile* slot = &s.tiles[n % QUEUE];
+    Barrier& posted = s.posted[n % QUEUE];
+    if (lane == 0) {
+      *slot = tile;
+      posted.arrive();
+      for (u32 rank = 1; rank < CLUSTER; ++rank) {
+        uint4* halves = reinterpret_cast<uint4*>(slot);
+        uint4 copy[2];
+        memcpy(copy, &tile, sizeof tile);
+        posted.arrive_in_block_expecting(rank, sizeof tile);
+        store_in_block(rank, halves, copy[0], posted);
+        store_in_block(rank, halves + 1, copy[1], posted);
+      }
+    }
+    if (!tile.rows) return;
+    s.tile_wanted.wait(n % 2);
+    ticket = take_ticket();
+  }
+}
+
+DEVICE void load_weights(Shared& s, const TensorMap& gate_up, const TensorMap& down) {
+  Tile tile = nth_tile(s, 0);
+  Ring ring(tile);
+  const u32 burst = ring.stages >= 2 * BURST_STEPS ? BURST_STEPS : 1;
+  for (u32 n = 1; tile.rows; tile = nth_tile(s, n++)) {
+    const u64 policy = cache_policy(EVICT_FIRST && tile.only_row_tile);
+    const u32 column = tile.column * CLUSTER + block_rank();
+    // Asking late leaves the tile to whichever cluster is free first.
+    const u32 ask_at = tile.end_step - min(LOOKAHEAD_STEPS, tile.end_step - tile.first_step);
+    for (u32 step = tile.first_step; step < tile.end_step; ++step, ring.advance()) {
+      // Neighbouring steps leave together, so that memory sees longer runs of each row.
+      if (step % BURST_STEPS == 0) {
+        Ring last = ring;
+        for (u32 i = 1; i < burst; ++i) last.advance();
+        s.empty[last.stage].wait(last.parity ^ 1);
+      }
+      s.empty[ring.stage].wait(ring.parity ^ 1);
+      Barrier& full = s.full[ring.stage];
+      full.arrive_expecting(WEIGHT_BYTES);
+      const u32 k = step * STEP_VALUES, target = ring.weights(s);
+      if (First::GATED && !tile.second) {
+        copy_box(target, gate_up, full, k, 0, 0, column * WEIGHT_ROWS / 16, tile.expert, policy);
+      } else {
+        const TensorMap& map = tile.second ? down : gate_up;
+        copy_box(target, map, full, k, column * WEIGHT_ROWS, tile.expert, policy);
+      }
+      if (step == ask_at) s.tile_wanted.arrive();
+    }
+  }
+}
+
+// The last box may reach into another expert's rows, or rows that hold anything. Each row makes
+// sums of its own, and theirs are never written.
+DEVICE void load_rows(Shared& s, const Arguments& a, const TensorMap& x, const TensorMap& inner) {
+  Tile tile = nth_tile(s, 0);
+  Ring ring(tile);
+  for (u32 n = 1; tile.rows; tile = nth_tile(s, n++)) {
+    if (tile.second) {
+      const u32* finished = finished_tiles(a, tile);
+      spin_until([&] { return load_acquire(finished) == First::TICKETS_PER_ROW_TILE * CLUSTER; });
+      fence_tensor_copies();
+    }
+    const TensorMap& map = tile.second ? inner : x;
+    const u32 height = ceil_div(tile.rows, BOX_ROWS) * BOX_ROWS;
+    for (u32 step = tile.first_step; step < tile.end_step; ++step, ring.advance()) {
+      s.empty[ring.stage].wait(ring.parity ^ 1);
+      Barrier& full = s.full[ring.stage];
+      full.arrive_expecting(height * 128);
+#pragma unroll 1
+      for (u32 top = block_rank() * BOX_ROWS; top < height; top += CLUSTER * BOX_ROWS) {
+        const u32 target = ring.rows(s) + top * 128, k = step * STEP_VALUES;
+        if constexpr (CLUSTER > 1) {
+          multicast_box(target, map, full, k, tile.first_row + top, (1 << CLUSTER) - 1);
+        } else {
+          copy_box(target, map, full, k, tile.first_row + top);
+        }
+      }
+    }
+  }
+}
+
+// A release waits for the stores before it, which the consumers have no time for.
+DEVICE void publish_tiles(Shared& s, const Arguments& a) {
+  for (u32 n = 0;; ++n) {
+    const Tile tile = nth_tile(s, n);
+    if (!tile.rows || tile.second) return;
+    s.stored.wait(n % 2);
+    fence_tensor_copies();
+    add_release(finished_tiles(a, tile));
+    s.published.arrive();
+  }
+}
+
+// A stage holds rows from every block of the cluster, so each of them is told.
+DEVICE void release_stage(Shared& s, u32 stage) {
+  const u32 lane = threadIdx.x % 32;
+  if constexpr (CLUSTER > 1) {
+    if (lane < CLUSTER) s.empty[stage].arrive_in_block(lane);
+  } else {
+    if (lane == 0) s.empty[stage].arrive();
+  }
+}
+
+template <int N> DEVICE void multiply(Shared& s, Ring& ring, Sums& sums, u32 steps, u32 group) {
+  u32 previous = 0;
+#pragma unroll 1
+  for (u32 step = 0; step < steps; ++step, ring.advance()) {
+    const u64 weights = wgmma_operand(ring.weights(s) + group * 64 * 128);
+    const u64 tokens = wgmma_operand(ring.rows(s));
+    s.full[ring.stage].wait(ring.parity);
+    wgmma_begin();
+#pragma unroll
+    for (u32 i = 0; i < STEP_VALUES / 16; ++i) {
+      wgmma<N>(sums, weights + 2 * i, tokens + 2 * i, step || i);
+    }
+    wgmma_commit();
+    if constexpr (N > OVERLAP_ABOVE) {
+      wgmma_wait<1>();
+      if (step) release_stage(s, previous);
+      previous = ring.stage;
+    } else {
+      wgmma_wait<0>();
+      release_stage(s, ring.stage);
+    }
+  }
+  if constexpr (N > OVERLAP_ABOVE) {
+    wgmma_wait<0>();
+    release_stage(s, previous);
+  }
+  pin(sums);
+}
+
+// Finds the narrowest instruction, from LOW to HIGH, that covers the rows.
+template <int LOW, int HIGH>
+DEVICE void multiply_rows(Shared& s, Ring& ring, Sums& sums, u32 steps, u32 group, u32 rows) {
+  constexpr int MIDDLE = (LOW + HIGH) / 32 * 16;
+  if constexpr (LOW == HIGH) {
+    multiply<LOW>(s, ring, sums, steps, group);
+  } else if (rows <= MIDDLE) {
+    multiply_rows<LOW, MIDDLE>(s, ring, sums, steps, group, rows);
+  } else {
+    multiply_rows<MIDDLE + 16, HIGH>(s, ring, sums, steps, group, rows);
+  }
+}
+
+template <class G>
+DEVICE void finish(const Arguments& a, Sums& sums, const Tile& tile, u32 group, Writer& writer) {
+  const u32 strip = (tile.column * CLUSTER + block_rank()) * CONSUMERS + group;
+  const u32 channel = strip * (G::BLOCK_WIDTH / CONSUMERS);
+  const Value* biases = G::SECOND ? a.second_bias : a.first_bias;
+  Value* target = G::SECOND ? a.out : a.inner;
+  if constexpr (G::SPLITS == 1) {
+    writer.write<G>([&](u32 j) { return piece_of(sums, j); }, tile, channel, biases, target);
+  } else {
+    // A row tile's two GEMMs never run together, so they share their slots.
+    const u64 slot = u64(tile.row_tile) * STRIPS + strip;
+    const Partials<G::SPLITS> partials = {a.partials + slot * SPLIT_K * TILE_ROWS * 16,
+                                          a.counters + 32 + a.max_row_tiles + slot};
+    if (!partials.deposit(sums, tile, group)) return;
+    writer.write<G>([&](u32 j) { return partials.total(j); }, tile, channel, biases, target);
+  }
+}
+
+DEVICE void consume(Shared& s, const Arguments& a, u32 group) {
+  // Through a shuffle, the compiler knows that a value is the same in all lanes.
+  const auto uniform = [](u32 value) { return __shfl_sync(ALL_LANES, value, 0); };
+  Ring ring(nth_tile(s, 0));
+  ring.stage_bytes = uniform(ring.stage_bytes), ring.stages = uniform(ring.stages);
+  Writer writer(shared_address(s.staging) + group * 2 * CHUNK_BYTES, group);
+  Sums sums = {};
+  for (u32 n = 0;; ++n) {
+    const Tile tile = nth_tile(s, n);
+    const u32 rows = uniform(tile.rows), steps = uniform(tile.end_step - tile.first_step);
+    if (!rows) return;
+    multiply_rows<16, TILE_ROWS>(s, ring, sums, steps, group, rows);
+    if (tile.second) {
+      finish<Second>(a, sums, tile, group, writer);
+    } else {
+      finish<First>(a, sums, tile, group, writer);
+      s.published.wait(n % 2 ^ 1);
+      __syncwarp();
+      if (threadIdx.x % 32 == 0) s.stored.arrive();
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1)
+    expert_ffn(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap gate_up,
+               const __grid_constant__ TensorMap inner, const __grid_constant__ TensorMap down,
+               const __grid_constant__ Arguments a) {
+  extern __shared__ __align__(1024) u8 memory[];
+  Shared& s = *reinterpret_cast<Shared*>(memory);
+  const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  if (warp == 0) {
+    s.posted[lane].init(1);
+    if (lane < MAX_STAGES) s.full[lane].init(2), s.empty[lane].init(4 * CONSUMERS * CLUSTER);
+    if (lane == 0) s.tile_wanted.init(1), s.stored.init(4 * CONSUMERS), s.published.init(1);
+    publish_barriers();
+  } else if (warp == 1 && lane == 0) {
+    prefetch(x), prefetch(gate_up), prefetch(inner), prefetch(down);
+  }
+  __syncthreads();
+  if constexpr (CLUSTER > 1) sync_cluster();
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  if (warp < 4 * CONSUMERS) {
+    consume(s, a, warp / 4);
+  } else if (warp % 4 == 0) {
+    if (block_rank() == 0) schedule_tiles(s, a);
+  } else if (elect_one_lane()) {
+    if (warp % 4 == 1) load_weights(s, gate_up, down);
+    if (warp % 4 == 2) load_rows(s, a, x, inner);
+    if (warp % 4 == 3) publish_tiles(s, a);
+  }
+  // No block may leave while another can still reach its barriers.
+  __syncwarp();
+  if constexpr (CLUSTER > 1) sync_cluster();
+}

@@ -1,0 +1,127 @@
+// Numbers the tiles of both GEMMs, from the counts. A tile's number is its ticket.
+//
+// Every tile of the first GEMM comes before any of the second. Within a GEMM the experts come in
+// order, and within an expert the tiles run down a band of row tiles before moving one column on.
+#pragma once
+#include "ptx.cuh"
+
+enum Activation { swiglu, geglu, relu2, clamped_swiglu };
+
+__host__ __device__ constexpr u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
+
+constexpr u32 STEP_VALUES = 64;  // of the summed axis, in one stage: rows of 128 bytes
+constexpr u32 WEIGHT_ROWS = 64 * CONSUMERS;
+
+template <bool IS_SECOND> struct Gemm {
+  static constexpr bool SECOND = IS_SECOND;
+  static constexpr bool GATED = !SECOND && ACTIVATION != relu2;
+  static constexpr u32 WIDTH = SECOND ? HIDDEN : INNER;  // of the output
+  static constexpr u32 STEPS = ceil_div(SECOND ? INNER : HIDDEN, STEP_VALUES);
+  static constexpr u32 SPLITS = SPLIT_K < STEPS ? SPLIT_K : STEPS;
+  static constexpr u32 BLOCK_WIDTH = GATED ? WEIGHT_ROWS / 2 : WEIGHT_ROWS;
+  static constexpr u32 COLUMNS = ceil_div(WIDTH, BLOCK_WIDTH * CLUSTER);
+  static constexpr u32 TICKETS_PER_ROW_TILE = COLUMNS * SPLITS;
+};
+using First = Gemm<false>;
+using Second = Gemm<true>;
+
+// What one cluster computes at a time. Its blocks share the rows and divide the column.
+struct alignas(16) Tile {
+  u32 first_row;
+  u32 rows;      // 0 once the tickets have run out
+  u32 row_tile;  // among those of all experts
+  u32 column;
+  u32 first_step, end_step;
+  u16 expert;
+  u16 tallest;  // the most rows that any tile of this launch loads
+  u8 split;
+  u8 second;
+  u8 only_row_tile;  // of its expert, so that no other tile reads these weights
+};
+static_assert(sizeof(Tile) == 32);
+
+// Used by one whole warp, which looks at 32 experts at a time, one in each lane.
+class Schedule {
+ public:
+  DEVICE Schedule(const int* counts, u32 experts, u32 capacity, u32 band)
+      : counts(counts), experts(experts), capacity(capacity), band(band) {
+    u32 boxes = 0;
+    for (rewind();; advance()) {
+      if (row_tiles) boxes = max(boxes, ceil_div(ceil_div(rows, BOX_ROWS), row_tiles));
+      if (base + 32 >= experts) break;
+    }
+    tallest = __reduce_max_sync(ALL_LANES, boxes) * BOX_ROWS;
+    all_row_tiles = of_lane(end_row_tile, 31);
+  }
+
+  DEVICE Tile tile(u32 ticket) {
+    const u32 first_tickets = all_row_tiles * First::TICKETS_PER_ROW_TILE;
+    if (ticket < first_tickets) return find<First>(ticket);
+    ticket -= first_tickets;
+    return ticket < all_row_tiles * Second::TICKETS_PER_ROW_TILE ? find<Second>(ticket) : Tile{};
+  }
+
+ private:
+  const int* counts;
+  u32 experts, capacity, band, tallest, all_row_tiles;
+  u32 base;                                     // the expert of lane 0
+  u32 rows, end_row, row_tiles, end_row_tile;  // of this lane's expert
+
+  static DEVICE u32 of_lane(u32 value, u32 lane) { return __shfl_sync(ALL_LANES, value, lane); }
+
+  // Inclusive, and never above the capacity, so that no count can lead outside the rows.
+  DEVICE u32 prefix_sum(u32 value, u32 before) const {
+#pragma unroll
+    for (u32 distance = 1; distance < 32; distance *= 2) {
+      const u32 lower = __shfl_up_sync(ALL_LANES, value, distance);
+      if (threadIdx.x % 32 >= distance) value = min(value + lower, capacity);
+    }
+    return min(value + before, capacity);
+  }
+
+  DEVICE void look_at(u32 first_expert, u32 rows_before, u32 row_tiles_before) {
+    base = first_expert;
+    const u32 lane = threadIdx.x % 32;
+    const int count = base + lane < experts ? counts[base + lane] : 0;
+    end_row = prefix_sum(min(u32(max(count, 0)), capacity), rows_before);
+    const u32 previous_end = __shfl_up_sync(ALL_LANES, end_row, 1);
+    rows = end_row - (lane ? previous_end : rows_before);
+    row_tiles = ceil_div(rows, TILE_ROWS);
+    end_row_tile = prefix_sum(row_tiles, row_tiles_before);
+  }
+
+  DEVICE void rewind() { look_at(0, 0, 0); }
+  DEVICE void advance() { look_at(base + 32, of_lane(end_row, 31), of_lane(end_row_tile, 31)); }
+
+  template <class G> DEVICE Tile find(u32 ticket) {
+    const u32 position = ticket / G::TICKETS_PER_ROW_TILE;
+    if (position < of_lane(end_row_tile - row_tiles, 0)) rewind();
+    while (position >= of_lane(end_row_tile, 31)) advance();
+    const u32 lane = __popc(__ballot_sync(ALL_LANES, end_row_tile <= position));
+    const u32 count = of_lane(rows, lane), height = of_lane(row_tiles, lane);
+    const u32 first_row_tile = of_lane(end_row_tile, lane) - height;
+
+    const u32 index = ticket / G::SPLITS - first_row_tile * G::COLUMNS;
+    const u32 full_band = min(band, height);
+    const u32 band_top = index / (full_band * G::COLUMNS) * full_band;
+    const u32 band_height = min(full_band, height - band_top);
+    const u32 in_band = index - band_top * G::COLUMNS;
+    const u32 row_tile = band_top + in_band % band_height;
+
+    // An expert's rows are shared out evenly, so that no tile is a sliver.
+    const u32 boxes = ceil_div(count, BOX_ROWS), each = boxes / height, spare = boxes % height;
+    const u32 top = (row_tile * each + min(row_tile, spare)) * BOX_ROWS;
+    const u32 split = ticket % G::SPLITS;
+    return {.first_row = of_lane(end_row, lane) - count + top,
+            .rows = min((each + (row_tile < spare)) * BOX_ROWS, count - top),
+            .row_tile = first_row_tile + row_tile,
+            .column = in_band / band_height,
+            .first_step = split * G::STEPS / G::SPLITS,
+            .end_step = (split + 1) * G::STEPS / G::SPLITS,
+            .expert = u16(base + lane),
+            .tallest = u16(tallest),
+            .split = u8(split),
+            .second = G::SECOND,
+            .only_row_tile = height == 1};
+  }
+};
