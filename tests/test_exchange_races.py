@@ -167,25 +167,30 @@ def test_one_way_traffic_for_thousands_of_rounds(rank):
     assert int(wrong) == 0
 
 
-@on_ranks(1, transports=("host", "symm_mem"))
-def test_offsets_beyond_32_bits(rank):
+def move_rows_beyond_32_bits(rank):
     config = replace(SMALL, num_experts=32, top_k=32, hidden=8192, max_tokens=8200)
     tokens, device = config.max_tokens, rank.device
     assert tokens * config.top_k * config.hidden > 2**31
     x = torch.randn(tokens, config.hidden, dtype=config.dtype, device=device)
     ids = torch.arange(32, dtype=torch.int32, device=device).repeat(tokens, 1)
+    weights = torch.full(ids.shape, 1 / 32, device=device)
+    # A CPU combines the last tokens only: their slots are the ones that lie beyond.
+    first = 0 if device.type == "cuda" else tokens - 16
     with rank.exchange(config) as exchange:
-        got = exchange.dispatch(x, ids, torch.full(ids.shape, 1 / 32, device=device))
+        got = exchange.dispatch(x, ids, weights)
         assert got.assist_info[-1].tolist() == [0, tokens - 1, 31]
-        assert_same_bits("the last expert's rows", got.expand_x[-tokens:], x)
-        got.expand_x[-1] *= -32  # the last token's sum becomes (31 - 32) / 32 of it
+        assert torch.equal(got.expand_x[-tokens:], x)
+        got = exchange.dispatch(x, ids, weights, active=torch.arange(tokens).to(device) >= first)
+        got.expand_x[int(got.recv_count) - 1] *= -32  # the last token: (31 - 32) / 32 of it
         out = exchange.combine(got.expand_x, got)
         exchange.check()
-    assert torch.equal(out[:-1], x[:-1]) and torch.equal(out[-1], -x[-1] / 32)
+    assert torch.equal(out[first:-1], x[first:-1]) and torch.equal(out[-1], -x[-1] / 32)
 
 
-if available_memory() < 14 * 2**30 and not torch.cuda.is_available():
-    pytest.mark.skip(reason="needs 14 GiB of memory")(test_offsets_beyond_32_bits)
+def test_offsets_beyond_32_bits(ranks, device):
+    if device.type == "cpu" and available_memory() < 11 * 2**30:
+        pytest.skip("needs 11 GiB of memory")
+    ranks.run(move_rows_beyond_32_bits, world=1, device=device, timeout=300)
 
 
 @on_ranks(4, transports=("host", "nvshmem", "symm_mem"))
