@@ -43,7 +43,7 @@ count_tiles(const ID* ids, u32 pairs, u32 tile_size, u32* table) {
 }
 
 // One expert's pairs in each warp during one step, a byte for each warp.
-struct alignas(WARPS < 16 ? WARPS : 16) WarpCounts {
+struct alignas(WARPS) WarpCounts {
   u32 words[WARPS / 4];
 
   DEVICE void set(u32 warp, u32 count) { reinterpret_cast<u8*>(words)[warp] = count; }
@@ -122,11 +122,8 @@ DEVICE u32 scan_experts(Tally& tally, u32* counts, u32* offsets) {
   return valid;
 }
 
-// The lanes that hold the same bin as this one.
+// The lanes that hold the same bin as this one. A vote for each bit is faster than match.any.
 DEVICE u32 lanes_alike(u32 bin) {
-#ifdef USE_MATCH
-  return __match_any_sync(ALL_LANES, bin);
-#else
   u32 alike = ALL_LANES;
 #pragma unroll
   for (u32 bit = 1; bit < BINS; bit *= 2) {
@@ -134,7 +131,6 @@ DEVICE u32 lanes_alike(u32 bin) {
     alike &= bin & bit ? set : ~set;
   }
   return alike;
-#endif
 }
 
 // `table` is null where the blocks count for themselves. `tile_size` is a multiple of THREADS.
@@ -170,7 +166,9 @@ place_pairs(const ID* ids, u32 pairs, u32 tile_size, const u32* table, u32* coun
     const u32 alike = lanes_alike(bin), rank = __popc(alike & ((1u << lane) - 1));
     if (rank == 0) tally.step[bin].set(warp, __popc(alike));
     __syncthreads();
-    if (bin != SKIPPED) slots[tally.next_slot[bin] + tally.step[bin].sum_before(warp) + rank] = pair;
+    if (bin != SKIPPED) {
+      slots[tally.next_slot[bin] + tally.step[bin].sum_before(warp) + rank] = pair;
+    }
     if (pair >= valid && pair < end) slots[pair] = -1;
     if (first + THREADS >= end) break;
     __syncthreads();
