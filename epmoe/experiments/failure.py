@@ -4,19 +4,34 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 import torch
 
 from epmoe.errors import ConfigError, Error, PeerError
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _TURN_SECONDS = 10
 
 
 def _stop(number: int, frame: FrameType | None) -> None:
     raise SystemExit(128 + number)
+
+
+@contextmanager
+def stopping_on_signals() -> Iterator[None]:
+    """Signals unwind the stack, so that daemons stop and peers are told. Handlers are restored."""
+    handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
+    for number, handler in handlers.items():
+        if handler != signal.SIG_IGN:
+            signal.signal(number, _stop)
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 def _is_anothers_to_report(error: Exception) -> bool:
@@ -25,12 +40,10 @@ def _is_anothers_to_report(error: Exception) -> bool:
 
 
 def exit_status(job: Callable[[], int]) -> int:
-    """Run a process's job. A signal unwinds it, so that daemons stop and peers are told."""
-    for number in STOP_SIGNALS:
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, _stop)
+    """Run a process's job."""
     try:
-        return job()
+        with stopping_on_signals():
+            return job()
     except (Error, torch.OutOfMemoryError) as error:
         if _is_anothers_to_report(error):
             time.sleep(_TURN_SECONDS)  # torchrun stops this rank as soon as that one has exited

@@ -17,7 +17,7 @@ import torch
 from epmoe.config import whole_number
 from epmoe.errors import ConfigError
 from epmoe.experiments import mps
-from epmoe.experiments.failure import STOP_SIGNALS, exit_status
+from epmoe.experiments.failure import exit_status, stopping_on_signals
 from epmoe.experiments.ranks import join
 from epmoe.experiments.settings import Common
 
@@ -86,17 +86,15 @@ def _be_rank(function: Callable[..., int], arguments: tuple[Any, ...], settings:
 def _process_state(variables: dict[str, str]) -> Iterator[None]:
     """Set variables for the ranks to inherit, and undo what torchrun does to this process."""
     environment = dict(os.environ)
-    handlers = {number: signal.getsignal(number) for number in (*STOP_SIGNALS, signal.SIGQUIT)}
     os.environ.update(variables)
     logging.disable(logging.ERROR)  # the ranks report their own failures
     try:
-        yield
+        with stopping_on_signals():
+            yield
     finally:
         logging.disable(logging.NOTSET)
         os.environ.clear()
         os.environ.update(environment)
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
 
 
 def _torchrun(ranks: int, job: Path) -> int:
