@@ -92,19 +92,12 @@ DEVICE void schedule_tiles(Shared& s, const Arguments& a) {
 DEVICE void load_weights(Shared& s, const TensorMap& gate_up, const TensorMap& down) {
   Tile tile = nth_tile(s, 0);
   Ring ring(tile);
-  const u32 burst = ring.stages >= 2 * BURST_STEPS ? BURST_STEPS : 1;
   for (u32 n = 1; tile.rows; tile = nth_tile(s, n++)) {
     const u64 policy = cache_policy(EVICT_FIRST && tile.only_row_tile);
     const u32 column = tile.column * CLUSTER + block_rank();
     // Asking late leaves the tile to whichever cluster is free first.
     const u32 ask_at = tile.end_step - min(LOOKAHEAD_STEPS, tile.end_step - tile.first_step);
     for (u32 step = tile.first_step; step < tile.end_step; ++step, ring.advance()) {
-      // Neighbouring steps leave together, so that memory sees longer runs of each row.
-      if (step % BURST_STEPS == 0) {
-        Ring last = ring;
-        for (u32 i = 1; i < burst; ++i) last.advance();
-        s.empty[last.stage].wait(last.parity ^ 1);
-      }
       s.empty[ring.stage].wait(ring.parity ^ 1);
       Barrier& full = s.full[ring.stage];
       full.arrive_expecting(WEIGHT_BYTES);
@@ -179,12 +172,7 @@ template <int N> DEVICE void multiply(Shared& s, Ring& ring, Sums& sums, u32 ste
     const u64 weights = wgmma_operand(ring.weights(s) + group * 64 * 128);
     const u64 tokens = wgmma_operand(ring.rows(s));
     s.full[ring.stage].wait(ring.parity);
-    wgmma_begin();
-#pragma unroll
-    for (u32 i = 0; i < STEP_VALUES / 16; ++i) {
-      wgmma<N>(sums, weights + 2 * i, tokens + 2 * i, step || i);
-    }
-    wgmma_commit();
+    wgmma<N>(sums, weights, tokens, step);
     if constexpr (N > OVERLAP_ABOVE) {
       wgmma_wait<1>();
       if (step) release_stage(s, previous);
@@ -198,7 +186,6 @@ template <int N> DEVICE void multiply(Shared& s, Ring& ring, Sums& sums, u32 ste
     wgmma_wait<0>();
     release_stage(s, previous);
   }
-  pin(sums);
 }
 
 // Finds the narrowest instruction, from LOW to HIGH, that covers the rows.
@@ -244,6 +231,7 @@ DEVICE void consume(Shared& s, const Arguments& a, u32 group) {
     const u32 rows = uniform(tile.rows), steps = uniform(tile.end_step - tile.first_step);
     if (!rows) return;
     multiply_rows<16, TILE_ROWS>(s, ring, sums, steps, group, rows);
+    pin(sums);
     if (tile.second) {
       finish<Second>(a, sums, tile, group, writer);
     } else {

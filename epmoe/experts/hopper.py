@@ -29,11 +29,10 @@ class Tiling(NamedTuple):
     cluster: int = 2
     max_stages: int = 16
     lookahead_steps: int = 3
-    burst_steps: int = 2
-    overlap_above: int = 128
+    overlap_above: int = 256
     evict_first: int = 1
     fast_sigmoid: int = 0
-    promotion: int = 3
+    promotion: int = 2
     wait_limit_seconds: int = 60
 
 
