@@ -100,7 +100,9 @@ def test_rank_that_leaves_fails_its_peers_at_once(rank, how):
     if rank.index != 1:
         message = "rank 1 left .* by an exception" if how == "exception" else "rank 1 closed"
         with exchange:
-            error = expect_peer_error(exchange, lambda: played.queue(exchange), FOREVER / 2, message)
+            error = expect_peer_error(
+                exchange, lambda: played.queue(exchange), FOREVER / 2, message
+            )
         assert error.ranks == [1]
     elif how == "exception":
         with pytest.raises(Crash), exchange:
@@ -150,7 +152,9 @@ def test_rank_out_of_step_fails_every_rank(rank, slip):
             played.combine(exchange, got)
 
     with exchange:
-        error = expect_peer_error(exchange, call, FOREVER / 2, None if by_timeout else "out of step")
+        error = expect_peer_error(
+            exchange, call, FOREVER / 2, None if by_timeout else "out of step"
+        )
     if rank.transport != "symm_mem":
         assert error.ranks == ([0, 1, 2] if odd else [3])
     else:  # a kernel reports the first disagreement that it hears of, from either side
