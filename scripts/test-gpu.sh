@@ -17,5 +17,7 @@ if ((gpus < 8)) && command -v nvidia-cuda-mps-control >/dev/null; then
   export CUDA_MPS_PIPE_DIRECTORY=$folder CUDA_MPS_LOG_DIRECTORY=$folder
   trap 'echo quit | nvidia-cuda-mps-control || true; rm -rf "$folder"' EXIT
   nvidia-cuda-mps-control -d
+  CUDA_VISIBLE_DEVICES=$(seq -s, 0 $((gpus - 1))) # the daemon numbers its GPUs from 0
+  export CUDA_VISIBLE_DEVICES
 fi
 "$python" -m pytest -m gpu "$@"

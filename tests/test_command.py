@@ -186,8 +186,10 @@ def test_the_mps_daemon_is_private_and_always_told_to_quit(status, error, tmp_pa
     control.write_text(f'#!/bin/sh\necho ${mps.PIPES} $1 $(cat) >> "{log}"\nexit {status}\n')
     control.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
     with pytest.raises(error), mps.private_daemon() as variables:
         assert os.stat(variables[mps.PIPES]).st_mode & 0o077 == 0
+        assert variables["CUDA_VISIBLE_DEVICES"] == "0,1"
         raise KeyboardInterrupt
     folder, *rest = log.read_text().split()
     assert rest == ["-d", folder, "quit"] and not Path(folder).exists()

@@ -12,6 +12,7 @@ from epmoe.errors import ConfigError
 
 CONTROL = "nvidia-cuda-mps-control"
 PIPES = "CUDA_MPS_PIPE_DIRECTORY"
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def is_installed() -> bool:
@@ -20,7 +21,15 @@ def is_installed() -> bool:
 
 def is_running() -> bool:
     """Whether this process's environment leads to a daemon."""
-    return Path(os.environ.get(PIPES, "/tmp/nvidia-mps"), "control").exists()
+    if not is_installed():  # a container may be given the pipes alone
+        return Path(os.environ.get(PIPES, "/tmp/nvidia-mps"), "control").exists()
+    return not subprocess.run([CONTROL], input=b"get_server_list\n", capture_output=True).returncode
+
+
+def _renumbered_gpus() -> dict[str, str]:
+    """The GPUs that a daemon sees are numbered from 0 for its clients."""
+    visible = os.environ.get(_VISIBLE)
+    return {_VISIBLE: ",".join(map(str, range(visible.count(",") + 1)))} if visible else {}
 
 
 @contextmanager
@@ -48,6 +57,6 @@ def private_daemon() -> Iterator[dict[str, str]]:
             if control("-d"):
                 cause = output.read_text(errors="replace").strip()
                 raise ConfigError(f"the MPS daemon did not start ({cause}); try mps=false")
-            yield variables
+            yield variables | _renumbered_gpus()
         finally:
             control(request=b"quit\n")

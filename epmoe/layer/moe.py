@@ -57,8 +57,10 @@ class MoELayer(nn.Module):
         self.router, self.experts, self.shared = router, experts, shared
         self.batch_invariant = batch_invariant
         self._config, self._device = exchange.config, exchange.device
+        self._register()
 
-        number = next(_layer_numbers)
+    def _register(self) -> None:
+        exchange, number = self.exchange, next(_layer_numbers)
         _layers[number] = self
         with torch.inference_mode(False):
             self._number = torch.tensor(number, device="cpu")
@@ -66,6 +68,10 @@ class MoELayer(nn.Module):
                 agreement = RoundAgreement(exchange) if exchange.world_size > 1 else None
                 _states[exchange] = _ExchangeState(agreement, torch.zeros(1, device="cpu"))
         self._state = _states[exchange]
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        super().__setstate__(state)
+        self._register()  # or a compiled copy would run the original
 
     @classmethod
     def from_pretrained(

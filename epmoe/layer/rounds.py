@@ -24,7 +24,7 @@ class RoundAgreement:
     def __init__(self, exchange: Exchange) -> None:
         group: Any = exchange.group or dist.group.WORLD
         _agreements_of_group[group] = number = _agreements_of_group.get(group, 0) + 1
-        self._store = dist.PrefixStore(f"epmoe/rounds/{number}", group.get_group_store())
+        self._store: Any = dist.PrefixStore(f"epmoe/rounds/{number}", group.get_group_store())
         self._call = 0
         self._failure: PeerError | None = None
 
