@@ -13,7 +13,7 @@ from epmoe.experts.problem import TILE_ORDERS, Problem, is_gated
 
 
 @triton.jit
-def locate_tile(index, height, COLUMNS: tl.constexpr, band):
+def locate_tile(index, height, COLUMNS: tl.constexpr, band):  # type: ignore[no-untyped-def]
     """The row tile and column of an expert's tile number `index`, of `height` times `COLUMNS`."""
     full_band = tl.minimum(band, height)
     band_top = index // (full_band * COLUMNS) * full_band
@@ -23,7 +23,7 @@ def locate_tile(index, height, COLUMNS: tl.constexpr, band):
 
 
 @triton.jit
-def _activate(gate, up, ACTIVATION: tl.constexpr):
+def _activate(gate, up, ACTIVATION: tl.constexpr):  # type: ignore[no-untyped-def]
     # Clamps are comparisons, which let a NaN through as PyTorch does.
     if ACTIVATION == "swiglu":
         gate = gate * tl.sigmoid(gate) * up
@@ -39,7 +39,7 @@ def _activate(gate, up, ACTIVATION: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["experts", "capacity", "band"])
-def grouped_gemm(
+def grouped_gemm(  # type: ignore[no-untyped-def]
     source,
     weights,
     biases,
