@@ -4,6 +4,7 @@ On a GPU these run on symm_mem, which a process can use again after a PeerError.
 the same on NVSHMEM, where the test of a dead rank runs.
 """
 
+import contextlib
 import os
 import signal
 import time
@@ -11,6 +12,8 @@ import time
 import pytest
 import torch
 from harness import on_ranks
+from harness.decorator import marks_for
+from harness.pools import free_port
 from harness.rounds import MODES, SMALL, Round, in_mode
 
 from epmoe import InputError, PeerError
@@ -243,3 +246,43 @@ def kill_in_phase(rank, method, calls):
 def test_rank_killed_in_any_phase_is_named_by_every_survivor(ranks, transport, method, calls):
     blamed = ranks.run(kill_in_phase, method, calls, transport=transport, dying=[2])
     assert blamed == [[2], [2], None, [2]]
+
+
+def stall_before_the_transfer(rank):
+    exchange, played = warmed_up(rank, SMALL)
+    if rank.index == 2:
+
+        def stall(*_, **__):
+            rank.barrier()
+            os._exit(1)
+
+        torch.distributed.all_to_all_single = stall
+        played.dispatch(exchange)
+    with exchange:
+        error = expect_peer_error(exchange, lambda: played.dispatch(exchange), TIMEOUT + 4)
+    rank.synchronize()  # no kernel of the collective is left waiting
+    with contextlib.suppress(RuntimeError):  # the stalled rank leaves as soon as it can
+        rank.barrier()
+    assert error.ranks == [2]
+
+
+@pytest.mark.parametrize("transport", ["gloo", pytest.param("nccl", marks=marks_for("nccl"))])
+def test_collective_that_a_live_rank_never_enters_is_given_up(ranks, transport):
+    ranks.run(stall_before_the_transfer, transport=transport, dying=[2])
+
+
+def lose_the_store(rank, port):
+    """Outside torchrun, rank 0 hosts the store through which the collective transport signals."""
+    torch.distributed.destroy_process_group()
+    store = torch.distributed.TCPStore("127.0.0.1", port, rank.size, is_master=rank.index == 0)
+    torch.distributed.init_process_group("gloo", store=store, rank=rank.index, world_size=rank.size)
+    rank.control = torch.distributed.group.WORLD
+    exchange, played = warmed_up(rank, SMALL, timeout=FOREVER)
+    if rank.index == 0:
+        os._exit(1)
+    with exchange:
+        assert 0 in expect_peer_error(exchange, lambda: played.queue(exchange), FOREVER / 2).ranks
+
+
+def test_collective_survives_the_loss_of_its_store(ranks):
+    ranks.run(lose_the_store, free_port(), transport="gloo", dying=[0])

@@ -10,6 +10,7 @@ import time
 import uuid
 from contextlib import suppress
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -33,6 +34,8 @@ class Broken(Exception):
 class Link:
     """One rank's connection to a team of two or more."""
 
+    _store: Any  # a dist.Store, whose stubs lack some of its methods
+
     def __init__(self, team: Team, device: torch.device, timeout: float) -> None:
         assert team.group is not None
         self._group, self._rank, self._world = team.group, team.rank, team.size
@@ -43,7 +46,7 @@ class Link:
 
         def connect() -> None:
             # A connection of our own, so that its timeout is ours to set.
-            store = self._group.get_group_store().clone()
+            store = self._group.get_group_store().clone()  # type: ignore[attr-defined]
             store.set_timeout(timedelta(seconds=max(timeout, _LEAST_STORE_TIMEOUT)))
             self._store = dist.PrefixStore(f"epmoe/{name}", store)
             for key in (f"signal/0/{team.rank}", f"signal/1/{team.rank}", "notices", "stuck"):
