@@ -11,7 +11,7 @@ from torch import Tensor
 from epmoe.exchange import Exchange
 from epmoe.experiments.bench.collectives import AllGather, AllToAll
 from epmoe.experiments.bench.contest import OURS, Contest
-from epmoe.experiments.bench.flashinfer import FlashInfer, best_threads
+from epmoe.experiments.bench.flashinfer import FlashInfer, best_threads, build_library
 from epmoe.experiments.bench.permute import TorchPermuted, VllmPermuted
 from epmoe.experiments.bench.round_trip import (
     Batch,
@@ -58,8 +58,9 @@ class Ours(RoundTrip):
 
 def tuned_flashinfer(problem: ExchangeProblem, layout: str) -> tuple[RoundTrip, str]:
     """The contender for a layout at its best block sizes, and those in words."""
+    build_library(problem.team)
     if layout == "expert":
-        vllm_operators(problem.team)
+        vllm_operators(problem.team)  # if it is missing, say so before the search
     model = problem.model
     shape = (model.num_experts, model.top_k, model.hidden, problem.tokens)
     if shape not in _tuned:

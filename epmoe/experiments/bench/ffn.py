@@ -21,6 +21,8 @@ from epmoe.experiments.bench.timing import Call, Rotation
 from epmoe.experiments.settings import Model
 from epmoe.experts import expert_ffn, kernel_name
 
+VLLM_KERNEL = "vllm.model_executor.layers.fused_moe.fused_moe"
+DEEP_GEMM = "vllm.third_party.deep_gemm"
 _TOLERANCE = 0.015  # three roundings to bf16 give about 0.004
 _DEEP_GEMM_LARGEST_BLOCK = 256
 
@@ -36,7 +38,7 @@ class Tiles(NamedTuple):
     stages: int
 
 
-# By the most rows an expert has on average: shapes that vLLM's own Hopper tables use at that load.
+# By the most rows an expert has on average: shapes like those of vLLM's own Hopper tables.
 VLLM_TILES = {
     12: [
         Tiles(16, 32, 64, 1, 4, 4),
@@ -47,6 +49,7 @@ VLLM_TILES = {
     ],
     96: [
         Tiles(32, 256, 128, 1, 8, 3),
+        Tiles(64, 64, 128, 1, 4, 4),
         Tiles(64, 128, 64, 1, 4, 3),
         Tiles(64, 128, 64, 1, 4, 4),
         Tiles(128, 128, 64, 1, 8, 3),
@@ -146,7 +149,7 @@ class FfnProblem:
         return places.int(), torch.repeat_interleave(sizes).int()
 
     def vllm(self, tiles: Tiles) -> Call:
-        kernel = import_peer("vllm.model_executor.layers.fused_moe.fused_moe", self.team)
+        kernel = import_peer(VLLM_KERNEL, self.team)
         activate = self._activation()
         places, experts = self._padding(tiles.m)
         padded, block_experts = len(experts), experts[:: tiles.m].contiguous()
@@ -181,11 +184,11 @@ class FfnProblem:
     def _deep_gemm_padding(self, layout: str) -> tuple[Tensor, Tensor]:
         if layout == "masked":
             return self._padding(_DEEP_GEMM_LARGEST_BLOCK, equal=True)
-        library = import_peer("vllm.third_party.deep_gemm", self.team)
+        library = import_peer(DEEP_GEMM, self.team)
         return self._padding(library.get_mk_alignment_for_contiguous_layout())
 
     def deep_gemm(self, layout: str, overlap: bool) -> Call:
-        library = import_peer("vllm.third_party.deep_gemm", self.team)
+        library = import_peer(DEEP_GEMM, self.team)
         activate = self._activation()
         places, experts = self._deep_gemm_padding(layout)
         shape = (self.experts, -1) if layout == "masked" else (-1,)

@@ -17,8 +17,8 @@ from epmoe.experiments.bench.team import Team
 from epmoe.experiments.bench.workspace import map_workspace
 
 _DEFAULT_THREADS = 256
-_DISPATCH_THREADS = (64, 128, 256, 512)
-_COMBINE_THREADS = (128, 256, 512, 1024)
+_DISPATCH_THREADS = (32, 64, 128, 256, 512)
+_COMBINE_THREADS = (64, 128, 256, 512, 1024)
 _TUNING_SAMPLES = 3
 
 

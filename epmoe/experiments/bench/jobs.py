@@ -33,7 +33,12 @@ class Job:
     processes: int = 1
     ceilings: bool = False
     variables: Mapping[str, str] = field(default_factory=dict)
+    restarted: bool = False
     ruled_out: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def measures(self) -> bool:
+        return self.ceilings or bool(self.cells)
 
 
 class Crash(Exception):
@@ -136,14 +141,11 @@ def _join(processes: int, settings: BenchSettings) -> Iterator[Team]:
         with ranks.join(settings) as rank:
             yield Team.of(rank)
         return
-    team = Team(torch.device("cuda", torch.cuda.current_device()) if settings.on_gpu else _CPU)
+    team = Team(torch.device(f"cuda:{torch.cuda.current_device()}" if settings.on_gpu else "cpu"))
     try:
         yield team
     finally:
         team.synchronize()
-
-
-_CPU = torch.device("cpu")
 
 
 def _leave(*signalled: Any) -> None:
@@ -174,7 +176,8 @@ def _serve(job: Job, settings: BenchSettings, team: Team, pipe: Connection) -> N
         if team.index == 0:
             pipe.send((kind, content))
 
-    if team.on_gpu:
+    if team.on_gpu and not job.restarted:  # a crash here would have no culprit to rule out
+        stages.load_peers(job.cells, team)
         stages.compile_ahead(job.ahead, team, settings)
     team.barrier()
     report("ready")

@@ -63,13 +63,16 @@ class Schedule:
                 for job in jobs:
                     self._finish(self._start(job))
                 return
-            running = [self._start(job) for job in jobs]
-            waiting = [job for job in running if self._gets_ready(job)]
+            started = [self._start(job) for job in jobs]
+            ready = [running for running in started if self._gets_ready(running)]
             print(f"Started and compiled in {time.monotonic() - began:.0f} s.", flush=True)
-            for job in running:
-                if job.job.cells or job.job.ceilings:
-                    self._finish(job if job in waiting else self._start(replace(job.job, ahead=())))
-                job.wait_for_exit()
+            for job, running in zip(jobs, started, strict=True):
+                if not job.measures:
+                    running.wait_for_exit()
+                elif running in ready:
+                    self._finish(running)
+                else:
+                    self._finish(self._start(replace(job, restarted=True)))
         for cell in refused:
             self._deliver(cell, Outcome(problems={OURS: _NO_MPS}), self.machine)
 
@@ -82,7 +85,7 @@ class Schedule:
     def _gets_ready(self, running: RunningJob) -> bool:
         with suppress(Crash):
             running.wait_until_ready(_BUILD_SECONDS)
-            if not running.job.cells and not running.job.ceilings:
+            if not running.job.measures:
                 running.dismiss()
             return True
         running.stop()
@@ -118,7 +121,7 @@ class Schedule:
                 self._deliver(cells.pop(0), Outcome(problems={OURS: str(crash)}), self.machine)
             else:
                 ruled_out[culprit] = f"{crash} (in {cells[0].stage}, {cells[0].tokens} tokens)"
-            rest = replace(job, cells=cells, ahead=(), ceilings=False, ruled_out=ruled_out)
+            rest = replace(job, cells=cells, ceilings=False, restarted=True, ruled_out=ruled_out)
             return rest if cells else None
         finally:
             running.stop()

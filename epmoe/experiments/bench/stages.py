@@ -1,6 +1,6 @@
 """What a process does for a cell: compile ahead of its turn, and then measure."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -10,9 +10,9 @@ import torch
 from epmoe.exchange import Exchange
 from epmoe.experiments.bench import costs
 from epmoe.experiments.bench.cells import GROWTH, Cell
-from epmoe.experiments.bench.contest import OURS, Contest
+from epmoe.experiments.bench.contest import OURS, Contest, import_peer
 from epmoe.experiments.bench.exchange import measure_exchange
-from epmoe.experiments.bench.ffn import FfnProblem, measure_ffn
+from epmoe.experiments.bench.ffn import DEEP_GEMM, VLLM_KERNEL, FfnProblem, measure_ffn
 from epmoe.experiments.bench.flashinfer import build_library
 from epmoe.experiments.bench.round_trip import ExchangeProblem, config_for
 from epmoe.experiments.bench.routing import PROBLEMS, measure_routing, vllm_operators
@@ -75,11 +75,23 @@ def compile_ahead(cells: Sequence[Cell], team: Team, settings: Common) -> None:
         make = partial(Exchange, config, device=team.device, **_exchange_options(settings))
         if exchange := quiet.attempt(OURS, make):
             exchange.close()
-    if any(cell.stage.startswith("exchange_") for cell in cells):
-        quiet.attempt("flashinfer", partial(build_library, team))
-        quiet.attempt("vllm", partial(vllm_operators, team))
     team.synchronize()
     torch.cuda.empty_cache()
+
+
+def load_peers(cells: Sequence[Cell], team: Team) -> None:
+    """Ahead of the job's turn, and as quietly as `compile_ahead`."""
+    stages = {cell.stage for cell in cells}
+    loads: list[Callable[[], Any]] = []
+    if stages & {"route", "group", "exchange_expert"}:
+        loads.append(partial(vllm_operators, team))
+    if stages & {"exchange_rank", "exchange_expert"}:
+        loads.append(partial(build_library, team))
+    if "ffn" in stages:
+        loads += [partial(import_peer, module, team) for module in (VLLM_KERNEL, DEEP_GEMM)]
+    for load in loads:
+        with suppress(Exception):
+            load()
 
 
 def _compile_ffn(cell: Cell, team: Team, seed: int) -> None:
