@@ -17,7 +17,7 @@ from epmoe.experiments.bench.team import Team
 from epmoe.experiments.bench.workspace import map_workspace
 
 _DEFAULT_THREADS = 256
-_DISPATCH_THREADS = (32, 64, 128, 256, 512)
+_DISPATCH_THREADS = (32, 64, 128, 256, 512, 640)
 _COMBINE_THREADS = (64, 128, 256, 512, 1024)
 _TUNING_SAMPLES = 3
 
@@ -110,7 +110,7 @@ def best_threads(problem: ExchangeProblem) -> tuple[int, int]:
             trip.set_threads(threads)
             return problem.time(trip, _TUNING_SAMPLES).median
 
-        # Above top-10, its dispatch has too many registers for the largest block.
-        sizes = _DISPATCH_THREADS if problem.model.top_k <= 10 else _DISPATCH_THREADS[:-1]
+        # Above top-8, its dispatch has too many registers for the largest blocks.
+        sizes = _DISPATCH_THREADS if problem.model.top_k <= 8 else _DISPATCH_THREADS[:-2]
         best = min(((size, _DEFAULT_THREADS) for size in sizes), key=time)
         return min(((best[0], size) for size in _COMBINE_THREADS), key=time)
