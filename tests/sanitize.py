@@ -16,9 +16,13 @@ from harness.rounds import SMALL, SMALL_REDUCED, Round, assert_same_bits, draw_b
 
 import epmoe
 from epmoe import reference
+from epmoe.layer.logits import project
 
 
 def routing(device):
+    x, router = torch.randn(5, 264).bfloat16(), torch.randn(60, 264).bfloat16()
+    logits = project(x.to(device), router.to(device), batch_invariant=True)
+    torch.testing.assert_close(logits.cpu(), x.float() @ router.float().T, rtol=1e-4, atol=1e-3)
     rules = [
         (160, {"top_k": 8}),
         (60, {"top_k": 22, "scoring": "sigmoid", "renormalize": False}),
