@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
 import epmoe
 from epmoe import jit
@@ -61,15 +62,16 @@ def test_signals_are_ordered_at_system_scope(arch):
 
 
 @pytest.mark.parametrize("capability", [80, 90, 100])
-@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_the_invariant_router_kernel_compiles(capability, dtype):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from epmoe.layer.logits_triton import TILE, project_kernel
+    from epmoe.layer.logits_triton import project_kernel, tile_for
 
-    constants = {"E": 160, "H": 2880, **TILE}
-    signature = {"x": f"*{dtype}", "weight": f"*{dtype}", "logits": "*fp32", "tokens": "i32"}
+    constants = {"E": 160, "H": 2880, **tile_for(dtype)}
+    pointer = "*fp32" if dtype == torch.float32 else "*bf16"
+    signature = {"x": pointer, "weight": pointer, "logits": "*fp32", "tokens": "i32"}
     signature |= dict.fromkeys(constants, "constexpr")
     source = triton.compiler.ASTSource(project_kernel, signature, constants)
     compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32))

@@ -49,12 +49,16 @@ def load_settings(command: str, schema: type[Settings], arguments: Sequence[str]
 def compose(command: str, schema: type[Settings], overrides: Sequence[str]) -> Settings:
     ConfigStore.instance().store(name=f"{command}_schema", node=schema)
     with hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):
-        known = list(_keys(OmegaConf.to_container(hydra.compose(command))))
+        # The fields of a model are keys only once there is a model.
+        models = [override for override in overrides if override.startswith("model=")]
+        for override in models:
+            one_of("model", override.removeprefix("model="), model_names())
+        known = list(_keys(OmegaConf.to_container(hydra.compose(command, models))))
         for override in overrides:
             _check_key(override, known)
         try:
             return _typed(schema, hydra.compose(command, list(overrides)))
-        except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        except (HydraException, ValueError, OmegaConfBaseException, yaml.YAMLError) as error:
             raise ConfigError(_in_one_line(error)) from None
 
 
@@ -71,12 +75,10 @@ def _keys(tree: Any, prefix: str = "") -> Iterator[str]:
 
 def _check_key(override: str, known: list[str]) -> None:
     """Hydra would advise adding an unknown key with +, and nothing would then read it."""
-    key, equals, value = override.lstrip("+~").partition("=")
+    key, equals, _ = override.lstrip("+~").partition("=")
     if not equals:
         raise ConfigError(f"arguments are key=value, got {override!r}")
-    if key == "model":
-        one_of("model", value, model_names())
-    elif key not in known:
+    if key not in known:
         close = difflib.get_close_matches(key, known, n=1)
         hint = f"did you mean {close[0]!r}?" if close else "--help lists the keys"
         raise ConfigError(f"there is no key {key!r}; {hint}")

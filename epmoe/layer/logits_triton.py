@@ -5,7 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-TILE = {"TOKENS": 32, "EXPERTS": 32, "STEP": 128}
+
+def tile_for(dtype: torch.dtype) -> dict[str, int]:
+    """An fp32 step is unrolled into scalar instructions, so a long one compiles slowly."""
+    return {"TOKENS": 32, "EXPERTS": 32, "STEP": 16 if dtype == torch.float32 else 128}
 
 
 # Triton would otherwise compile a kernel of its own for one token, and for multiples of 16.
@@ -36,6 +39,7 @@ def project_kernel(
 def project_in_order(x: Tensor, weight: Tensor, logits: Tensor) -> None:
     if x.data_ptr() % 16:
         x = x.clone()  # another alignment would be another kernel
-    grid = (triton.cdiv(len(x), TILE["TOKENS"]), triton.cdiv(len(weight), TILE["EXPERTS"]))
+    tile = tile_for(x.dtype)
+    grid = (triton.cdiv(len(x), tile["TOKENS"]), triton.cdiv(len(weight), tile["EXPERTS"]))
     with torch.cuda.device(x.device):
-        project_kernel[grid](x, weight, logits, len(x), *weight.shape, **TILE)
+        project_kernel[grid](x, weight, logits, len(x), *weight.shape, **tile)
