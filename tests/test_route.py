@@ -163,9 +163,10 @@ def test_source_rows_at_any_batch_size(device, model, tokens):
     assert torch.equal(ids[-3:], route(logits[-3:], top_k, **options)[1])
 
 
-def test_long_batch(device):
-    torch.manual_seed(0)
-    assert_matches_reference(torch.randn(40961, 8).to(device), 2)
+@pytest.mark.parametrize(("model", "tokens"), [("mixtral", 40961), ("largest", 1500)])
+def test_long_batch(device, model, tokens):
+    experts, top_k, _ = model_case(model, device)
+    assert_matches_reference(torch.randn(tokens, experts).to(device), top_k)
 
 
 @each_model

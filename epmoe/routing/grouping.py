@@ -14,7 +14,7 @@ from epmoe.routing.checks import check_pairs, check_tensor, checked_integer
 _ID_TYPES = {torch.int32: "int", torch.int64: "i64"}
 _ID_DTYPES = tuple(_ID_TYPES)
 _THREADS = 512
-_MAX_TILES = 128  # every block reads every tile's counts, so their number must stay bounded
+_MAX_TILES = 64  # every block reads every tile's counts, so their number must stay bounded
 _MAX_RECOUNTED_PAIRS = 8192  # up to here, each block counting all pairs beats a second launch
 
 
@@ -59,17 +59,17 @@ def _kernels(experts: int, dtype: torch.dtype, device: torch.device) -> list[Ker
 
 
 def _group_on_gpu(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    pairs, device = ids.numel(), ids.device
-    count_tiles, place_pairs = _kernels(experts, ids.dtype, device)
-    counts = torch.empty(experts, dtype=torch.int32, device=device)
-    offsets = torch.empty(experts + 1, dtype=torch.int32, device=device)
-    slots = torch.empty(pairs, dtype=torch.int32, device=device)
+    pairs = ids.numel()
+    count_tiles, place_pairs = _kernels(experts, ids.dtype, ids.device)
+    counts = ids.new_empty(experts, dtype=torch.int32)
+    offsets = counts.new_empty(experts + 1)
+    slots = counts.new_empty(pairs)
     tile_size = _THREADS * (-(-pairs // (_THREADS * _MAX_TILES)) or 1)
     tiles = -(-pairs // tile_size) or 1
     tiling = ids.data_ptr(), pairs, tile_size
     table_address = 0
     if pairs > _MAX_RECOUNTED_PAIRS:
-        table = torch.empty(tiles, experts, dtype=torch.int32, device=device)
+        table = counts.new_empty(tiles, experts)
         table_address = table.data_ptr()
         count_tiles.launch(tiles, _THREADS, *tiling, table_address, overlap=True)
     results = counts.data_ptr(), offsets.data_ptr(), slots.data_ptr()

@@ -3,7 +3,7 @@
 //
 // Constants: EXPERTS, TOP_K, SOFTMAX, RENORMALIZE, GROUPS, TOP_GROUPS, BIASED, the types LOGIT and
 // BIAS, GROUP_LANES (the lanes that share a group), CHUNK (the adjacent values that a lane takes)
-// and ALIGNED_VALUES (how many of those one load may fetch).
+// with ALIGNED_VALUES (how many of those one load may fetch), and a block's MAX_WARPS.
 #include "values.cuh"
 
 constexpr int GROUP_SIZE = EXPERTS / GROUPS;
@@ -169,7 +169,7 @@ DEVICE float softmax_term(float logit, float peak) {
   return expf(logit == peak ? 0.0f : fmaxf(logit - peak, LOWEST_FLOAT));
 }
 
-extern "C" __global__ void __launch_bounds__(256)
+extern "C" __global__ void __launch_bounds__(32 * MAX_WARPS)
 route(const LOGIT* logits, i64 row_stride, const BIAS* bias, float* weights, int* ids,
       int* source_rows, u32 tokens, float scale) {
   const u32 token = blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32, lane = threadIdx.x % 32;

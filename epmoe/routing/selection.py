@@ -11,10 +11,10 @@ from torch import Tensor
 
 from epmoe.config import FLOAT_DTYPES, MAX_EXPERTS, MAX_TOP_K
 from epmoe.errors import InputError
-from epmoe.jit import Kernel, KernelSource, dtype_name, load_kernels
+from epmoe.jit import Kernel, KernelSource, dtype_name, load_kernels, sm_count
 from epmoe.routing.checks import check_pairs, check_tensor, checked_integer
 
-_TOKENS_PER_BLOCK = 4
+_MIN_WARPS = 4  # one for each of an SM's schedulers
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
@@ -207,6 +207,8 @@ def _source(
         "GROUP_LANES": group_lanes,
         "CHUNK": chunk,
         "ALIGNED_VALUES": min(chunk, aligned_values),
+        # 32 warps leave a thread 64 registers, too few to sort a long share in.
+        "MAX_WARPS": 32 if share * -(-rule.groups // 32) <= 12 else 8,
     }
     parameters = ("P", "q", "P", "P", "P", "P", "I", "f")
     return KernelSource(Path(__file__).with_suffix(".cu"), "route", constants, parameters)
@@ -219,16 +221,18 @@ def _kernel(
     bias_dtype: torch.dtype | None,
     aligned_values: int,
     device: torch.device,
-) -> Kernel:
-    return load_kernels([_source(rule, dtype, bias_dtype, aligned_values)], device)[0]
+) -> tuple[Kernel, int]:
+    """The kernel, and the most warps that a block of it may have."""
+    source = _source(rule, dtype, bias_dtype, aligned_values)
+    return load_kernels([source], device)[0], int(source.constants["MAX_WARPS"])
 
 
 def _route_on_gpu(
     logits: Tensor, bias: Tensor | None, rule: _Rule, scale: float, source_rows: bool
 ) -> tuple[Tensor, ...]:
     tokens, device = logits.shape[0], logits.device
-    weights = torch.empty(tokens, rule.top_k, dtype=torch.float32, device=device)
-    ids = torch.empty(tokens, rule.top_k, dtype=torch.int32, device=device)
+    weights = logits.new_empty((tokens, rule.top_k), dtype=torch.float32)
+    ids = logits.new_empty((tokens, rule.top_k), dtype=torch.int32)
     rows = torch.empty_like(ids) if source_rows else None
     if tokens:
         if logits.stride(1) != 1:
@@ -240,9 +244,12 @@ def _route_on_gpu(
             bias = bias.contiguous()
             bias_address, bias_dtype = bias.data_ptr(), bias.dtype
             aligned_values = math.gcd(aligned_values, bias_address // bias_dtype.itemsize)
-        _kernel(rule, dtype, bias_dtype, aligned_values, device).launch(
-            -(-tokens // _TOKENS_PER_BLOCK),
-            32 * _TOKENS_PER_BLOCK,
+        kernel, max_warps = _kernel(rule, dtype, bias_dtype, aligned_values, device)
+        # One block for each SM: smaller ones, launched early, crowd onto the SMs that free first.
+        warps = min(max(-(-tokens // sm_count(device)), _MIN_WARPS), max_warps)
+        kernel.launch(
+            -(-tokens // warps),
+            32 * warps,
             address,
             stride,
             bias_address,
