@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -57,7 +58,7 @@ def compose(command: str, schema: type[Settings], overrides: Sequence[str]) -> S
         for override in overrides:
             _check_key(override, known)
         try:
-            return _typed(schema, hydra.compose(command, list(overrides)))
+            return _typed(schema, hydra.compose(command, [_with_quoted_path(o) for o in overrides]))
         except (HydraException, ValueError, OmegaConfBaseException, yaml.YAMLError) as error:
             raise ConfigError(_in_one_line(error)) from None
 
@@ -82,6 +83,14 @@ def _check_key(override: str, known: list[str]) -> None:
         close = difflib.get_close_matches(key, known, n=1)
         hint = f"did you mean {close[0]!r}?" if close else "--help lists the keys"
         raise ConfigError(f"there is no key {key!r}; {hint}")
+
+
+def _with_quoted_path(override: str) -> str:
+    """Unquoted, Hydra's grammar refuses most of what a folder's name may hold."""
+    key, _, value = override.partition("=")
+    if key != "output" or value == "null" or value.startswith(("'", '"')):
+        return override
+    return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
 
 
 def _in_one_line(error: BaseException) -> str:

@@ -13,7 +13,7 @@ import torch
 from epmoe.errors import ConfigError, Error, PeerError
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-_TURN_SECONDS = 10
+_TURN_SECONDS = 5
 
 
 def _stop(number: int, frame: FrameType | None) -> None:
@@ -34,20 +34,23 @@ def stopping_on_signals() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _is_anothers_to_report(error: Exception) -> bool:
-    every_rank_has_it = isinstance(error, ConfigError) and os.environ.get("LOCAL_RANK", "0") != "0"
-    return every_rank_has_it or isinstance(error, PeerError)
+def _report(error: Exception) -> int:
+    # torchrun stops every rank once one has exited. So a rank waits when another is likely to
+    # have the same error, or to know its cause.
+    is_config = isinstance(error, ConfigError)
+    if isinstance(error, PeerError):
+        time.sleep(2 * _TURN_SECONDS)
+    elif is_config and os.environ.get("LOCAL_RANK", "0") != "0":
+        time.sleep(_TURN_SECONDS)
+    where = f"rank {os.environ['RANK']}: " if "RANK" in os.environ and not is_config else ""
+    print(f"epmoe: {where}{error}", file=sys.stderr, flush=True)
+    return 2 if is_config else 1
 
 
 def exit_status(job: Callable[[], int]) -> int:
     """Run a process's job."""
-    try:
-        with stopping_on_signals():
+    with stopping_on_signals():
+        try:
             return job()
-    except (Error, torch.OutOfMemoryError) as error:
-        if _is_anothers_to_report(error):
-            time.sleep(_TURN_SECONDS)  # torchrun stops this rank as soon as that one has exited
-        is_config = isinstance(error, ConfigError)
-        where = f"rank {os.environ['RANK']}: " if "RANK" in os.environ and not is_config else ""
-        print(f"epmoe: {where}{error}", file=sys.stderr, flush=True)
-        return 2 if is_config else 1
+        except (Error, torch.OutOfMemoryError) as error:
+            return _report(error)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from epmoe.errors import ConfigError
 from epmoe.experiments import mps
 from epmoe.experiments.settings import Common
 
@@ -82,6 +83,14 @@ def _environment(seat: Seat, index: int, one_node: bool) -> dict[str, str]:
     return variables
 
 
+def _select(device: torch.device) -> None:
+    try:
+        torch.cuda.set_device(device)
+    except RuntimeError as error:  # such as a driver that is older than torch's CUDA
+        cause = str(error).partition("\n")[0]
+        raise ConfigError(f"torch cannot use {device} (device=cpu needs no GPU): {cause}") from None
+
+
 @contextmanager
 def join(settings: Common) -> Iterator[Rank]:
     """Select this rank's device and start the default process group."""
@@ -93,7 +102,7 @@ def join(settings: Common) -> Iterator[Rank]:
     for name, value in _environment(seat, index, local_ranks == world_size).items():
         os.environ.setdefault(name, value)
     if gpus:
-        torch.cuda.set_device(seat.device)
+        _select(seat.device)
     dist.init_process_group(seat.backend, device_id=seat.device if seat.backend == "nccl" else None)
     control = dist.group.WORLD if seat.backend == "gloo" else dist.new_group(backend="gloo")
     rank = Rank(seat.device, seat.shared_gpu, seat.backend, index, world_size, control)
