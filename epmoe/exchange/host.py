@@ -74,7 +74,7 @@ class HostBackend(EagerBackend):
         inbox["weights"][self._rank, len(plan.live) :] = 0.0
 
     @torch.inference_mode()
-    def receive_dispatch(self, buffers: ExpertBuffers | None, adjacent: bool) -> None:
+    def receive_dispatch(self, buffers: ExpertBuffers | None, adjacent: bool = False) -> None:
         if faults := self._wait():
             self._fail(faults)
         if buffers is not None:
@@ -105,7 +105,7 @@ class HostBackend(EagerBackend):
         weights: Tensor | None,
         shared: Tensor | None,
         buffers: ExpertBuffers | None,
-        adjacent: bool,
+        adjacent: bool = False,
     ) -> None:
         if faults := self._wait():
             out.fill_(torch.nan)
