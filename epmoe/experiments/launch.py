@@ -39,8 +39,6 @@ def check_launch(settings: Common, ranks: int) -> None:
     if settings.on_gpu:
         if settings.transport == "host":
             raise ConfigError("transport=host runs on the CPU; add device=cpu")
-        if settings.mps and started and not mps.is_running():
-            raise ConfigError("mps=true under torchrun needs a daemon that is already running")
         return
     for key, needs_gpu in (
         ("device", settings.device == "cuda"),
@@ -79,6 +77,8 @@ def launch(function: Callable[..., int], *arguments: Any, settings: Common, rank
 
 def _be_rank(function: Callable[..., int], arguments: tuple[Any, ...], settings: Common) -> int:
     with join(settings) as rank:
+        if settings.mps and not rank.under_mps:
+            raise ConfigError("mps=true, but MPS is not in use; under torchrun, start it first")
         return function(rank, *arguments)
 
 

@@ -8,7 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import torch
+
 from epmoe.errors import ConfigError
+from epmoe.jit.launcher import checked, driver
 
 CONTROL = "nvidia-cuda-mps-control"
 PIPES = "CUDA_MPS_PIPE_DIRECTORY"
@@ -21,9 +24,21 @@ def is_installed() -> bool:
 
 def is_running() -> bool:
     """Whether this process's environment leads to a daemon."""
+    if not Path(os.environ.get(PIPES, "/tmp/nvidia-mps"), "control").exists():
+        return False
     if not is_installed():  # a container may be given the pipes alone
-        return Path(os.environ.get(PIPES, "/tmp/nvidia-mps"), "control").exists()
-    return not subprocess.run([CONTROL], input=b"get_server_list\n", capture_output=True).returncode
+        return True
+    # A daemon that was killed leaves its pipes behind.
+    answer = subprocess.run(
+        [CONTROL], input=b"get_default_active_thread_percentage\n", capture_output=True
+    )
+    return answer.stdout[:1].isdigit()
+
+
+def serves(device: torch.device) -> bool:
+    """Whether this process reaches the GPU through MPS, as the driver tells it."""
+    attribute = driver().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MPS_ENABLED
+    return bool(checked(driver().cuDeviceGetAttribute(attribute, device.index), "look for MPS"))
 
 
 def _renumbered_gpus() -> dict[str, str]:

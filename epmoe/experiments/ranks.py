@@ -41,7 +41,7 @@ class Rank(Seat):
 
     @property
     def under_mps(self) -> bool:
-        return self.device.type == "cuda" and mps.is_running()
+        return self.device.type == "cuda" and mps.serves(self.device)
 
     @property
     def hardware(self) -> str:

@@ -13,7 +13,6 @@ from epmoe.experiments.run.workload import Workload
 # A token's error over the size of its terms: two units in the last place of a 16-bit float.
 # In fp32 it is the long sums, not the last rounding, that set the error.
 LAYER_LIMITS = {torch.bfloat16: 2.0**-6, torch.float16: 2.0**-9, torch.float32: 2e-5}
-_LOGIT_LIMIT = 2e-4  # the logits' spread is 1
 _WEIGHT_LIMIT = 1e-6
 
 
@@ -134,4 +133,5 @@ def check_logits(work: Workload, x: Tensor, logits: Tensor) -> Finding:
     expected = x.double() @ work.router.double().T
     if work.logit_bias is not None:
         expected += work.logit_bias
-    return Finding("router logits", _largest((logits - expected).abs()), _LOGIT_LIMIT)
+    limit = 5e-8 * max(4096, x.shape[1])  # tensor cores truncate each partial sum
+    return Finding("router logits", _largest((logits - expected).abs()), limit)
