@@ -6,6 +6,7 @@ import pytest
 import torch
 from harness import on_ranks
 from harness.rounds import (
+    LARGE,
     MODES,
     SMALL,
     Round,
@@ -83,6 +84,30 @@ def test_eager_calls_never_wait_for_the_device(rank, mode):
             played.queue(exchange)
         exchange.check()
         played.verify()
+
+
+@on_ranks(4, transports=["nvshmem"])
+@pytest.mark.parametrize("mode", MODES)
+def test_waits_of_one_exchange_never_starve_another(rank, mode):
+    """Each could fill the GPU, and their streams start in a different order on odd ranks."""
+    config, layout = in_mode(LARGE, mode)
+    streams = [torch.cuda.Stream() for _ in range(2)]
+    rounds = [Round.draw(rank, config, seed, layout, [512] * rank.size) for seed in range(2)]
+    first, second = (rank.exchange(config, timeout=10.0) for _ in range(2))
+    with first, second:
+        rank.synchronize()
+        for late in (None, rank.index % 2, 1 - rank.index % 2):  # the first pass warms up
+            for n, exchange in enumerate((first, second)):
+                with torch.cuda.stream(streams[n]):
+                    poison(rounds[n].out)
+                    if n == late:
+                        torch.cuda._sleep(20_000_000)
+                    rounds[n].queue(exchange)
+            rank.synchronize()
+            first.check()
+            second.check()
+            for played in rounds:
+                played.verify()
 
 
 @on_ranks(4, transports=["nccl"])

@@ -8,6 +8,7 @@ import pytest
 import torch
 from harness import EVERY, on_ranks
 from harness.rounds import (
+    LARGE,
     MODES,
     SMALL,
     Round,
@@ -127,6 +128,25 @@ def test_stale_slots_leave_no_trace(rank, mode):
                 poison_window(rank, exchange)
             played = Round.draw(rank, config, seed, layout, [count] * rank.size, masked=0.3)
             assert played.play(exchange).out.isfinite().all()
+
+
+@on_ranks(4)
+@pytest.mark.parametrize("mode", MODES)
+def test_batches_that_grow_and_shrink(rank, mode):
+    """The number of blocks that send and signal follows T, so old flags lie beside new ones."""
+    config, layout = in_mode(LARGE, mode)
+    counts = [512, 1, 0, 300, 37]
+    rounds = [
+        Round.draw(rank, config, n, layout, [counts[(n + r) % 5] for r in range(rank.size)])
+        for n in range(5)
+    ]
+    with rank.exchange(config) as exchange:
+        for n, played in enumerate(rounds):
+            dawdle(rank, 0.002 * (n % rank.size == rank.index))
+            played.queue(exchange)
+        exchange.check()
+    for played in rounds:
+        played.verify()
 
 
 @on_ranks(4)

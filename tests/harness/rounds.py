@@ -15,6 +15,7 @@ from epmoe.placement import map_experts
 # Most tests use these two, as each new config has to be compiled on a GPU.
 SMALL = MoEConfig(num_experts=16, top_k=4, hidden=264, max_tokens=16, dtype=torch.bfloat16)
 SMALL_REDUCED = replace(SMALL, combine="reduced")
+LARGE = replace(SMALL, hidden=1032, max_tokens=512)  # enough work for every block of a kernel
 # The three ways through an exchange, as (config's combine, layout).
 MODES = {
     "exact": ("exact", "expert"),
