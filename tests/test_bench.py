@@ -11,7 +11,7 @@ from epmoe.experiments.bench.checking import WrongResult
 from epmoe.experiments.bench.contest import Contender, Contest, Outcome, import_peer
 from epmoe.experiments.bench.exchange import Ours
 from epmoe.experiments.bench.ffn import FfnProblem
-from epmoe.experiments.bench.records import make_record
+from epmoe.experiments.bench.records import make_record, table_row
 from epmoe.experiments.bench.round_trip import Batch, ExchangeProblem
 from epmoe.experiments.bench.routing import GroupProblem, RouteProblem
 from epmoe.experiments.bench.team import Team
@@ -99,6 +99,18 @@ def test_a_replay_takes_every_set_in_turn_and_keeps_each_output(team):
     replay = Replay(lambda number: inputs[number] * 2, Rotation(sets=3, calls=6), team)
     replay()
     assert [int(output) for output in replay.outputs] == [2, 4, 0, 2, 4, 0]
+
+
+def test_the_table_does_not_flatter():
+    def row(peer, floor):
+        times = {"epmoe": Timing(10, 10, 10), "a": Timing(peer, peer, peer)}
+        cell = cell_table.Cell("ffn", DEFAULT, 8, target=1.25)
+        outcome = Outcome(times, work={"read": floor})
+        return table_row(make_record(cell, outcome, {"read": 1e6}, "a GPU", False)).split()[8:]
+
+    assert row(12.49, 1) == ["1.24", "1.25", "miss"]
+    assert row(12.49, 10) == ["1.24", "1.25", "pass", "(by", "the", "floor)"]
+    assert row(15, 10) == ["1.50", "1.25", "pass"]
 
 
 def race(problem, **spoilers):

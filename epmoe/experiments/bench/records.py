@@ -1,5 +1,6 @@
 """A cell's line of `results.jsonl`, its verdict, and its row of the table."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -79,11 +80,13 @@ def _number(value: float | None) -> str:
 
 
 def table_row(record: Record) -> str:
-    peers, target = record["peers_us"], _number(record["target"])
+    peers, ratio, target = record["peers_us"], record["ratio"], _number(record["target"])
     best = min(peers, key=peers.get, default="-")
     notes = [record["verdict"] or ""]
-    if record["verdict"] == "pass" and record["floor_us"]:
-        notes += ["(floor)"] * (record["epmoe_us"] <= FLOOR_MARGIN * record["floor_us"])
+    if record["verdict"] == "pass" and verdict(record | {"floor_us": None}) != "pass":
+        notes.append("(by the floor)")
+    if record["stage"] == "compile" and record["epmoe_us"]:
+        notes.append(f"{record['epmoe_us'] / 1e6:.2f} s")
     if record.get("epmoe_exact_us"):
         notes.append(f"exact {_number(record['epmoe_exact_us'])}")
     for figure in ("time", "memory"):
@@ -98,7 +101,7 @@ def table_row(record: Record) -> str:
         best,
         _number(peers.get(best)),
         _number(record["floor_us"]),
-        _number(record["ratio"]),
+        _number(ratio and math.floor(100 * ratio) / 100),  # a miss never rounds up to its target
         target,
         " ".join(filter(None, notes)),
     ).rstrip()

@@ -1,6 +1,7 @@
 """Time a call by CUDA-graph replay on inputs that are not in the cache."""
 
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -83,14 +84,14 @@ class Replay:
 
 
 def time_replays(replays: Sequence[Replay], team: Team, samples: int = SAMPLES) -> list[Timing]:
-    """The replays take turns, so that a GPU that heats up slows them all alike."""
-    turns = list(replays) * (_WARM_UP_SAMPLES + samples)
+    """The replays take turns in shuffled order, so that a GPU's power limit slows all alike."""
+    shuffle = random.Random(0).sample  # the same on every rank
+    turns = [r for _ in range(_WARM_UP_SAMPLES + samples) for r in shuffle(replays, len(replays))]
     times = (_gpu_times if team.on_gpu else _cpu_times)(turns, team)
-    times = times[_WARM_UP_SAMPLES * len(replays) :]
-    return [
-        Timing.of_slowest_rank([t / replay.calls for t in times[place :: len(replays)]], team)
-        for place, replay in enumerate(replays)
-    ]
+    per_call: dict[Replay, list[float]] = {replay: [] for replay in replays}
+    for replay, elapsed in zip(turns, times, strict=True):
+        per_call[replay].append(elapsed / replay.calls)
+    return [Timing.of_slowest_rank(own[_WARM_UP_SAMPLES:], team) for own in per_call.values()]
 
 
 def time_call(call: Call, rotation: Rotation, team: Team, samples: int = SAMPLES) -> Timing:
