@@ -11,6 +11,8 @@ from epmoe.experts.problem import ACTIVATIONS, TILE_ORDERS
 
 # The error of each row, relative to its norm.
 TOLERANCE = {torch.bfloat16: 8e-3, torch.float16: 1e-3, torch.float32: 3e-6}
+# On a GPU, batch invariance also takes a small case to the tiling of a large one.
+BOTH_MODES = pytest.mark.parametrize("invariant", [False, True], ids=["default", "invariant"])
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
@@ -87,9 +89,10 @@ def test_counts_around_tile_edges(device, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_activations_with_biases(device, activation, dtype):
+@BOTH_MODES
+def test_activations_with_biases(device, activation, dtype, invariant):
     case = make_case(device, [5, 0, 300, 40], dtype=dtype, activation=activation, biased=True)
-    run_checked(case)
+    run_checked(case, batch_invariant=invariant)
 
 
 @pytest.mark.parametrize("left_out", ["gate_up_bias", "down_bias"])
@@ -98,9 +101,10 @@ def test_one_bias(device, left_out):
 
 
 @pytest.mark.parametrize(("hidden", "inner"), [(8, 64), (64, 8), (2880, 72), (1024, 512)])
-def test_sizes(device, hidden, inner):
+@BOTH_MODES
+def test_sizes(device, hidden, inner, invariant):
     case = make_case(device, [3, 0, 290], hidden=hidden, inner=inner, biased=True)
-    run_checked(case)
+    run_checked(case, batch_invariant=invariant)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -112,9 +116,12 @@ def test_random_counts(device, seed):
     run_checked(case, tile_order=draw.choice(list(TILE_ORDERS)))
 
 
-def test_most_experts(device):
+@BOTH_MODES
+def test_most_experts(device, invariant):
     counts = [0 if 100 < e < 400 else e % 3 for e in range(1023)] + [9]
-    run_checked(make_case(device, counts, hidden=64, inner=8, biased=True))
+    run_checked(
+        make_case(device, counts, hidden=64, inner=8, biased=True), batch_invariant=invariant
+    )
 
 
 def test_no_experts_and_no_rows(device):
@@ -175,9 +182,9 @@ def test_tile_orders_give_the_same_bits(device, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("split_k", [2, 5])
-def test_split_k_is_deterministic(device, dtype, split_k):
-    case = make_case(device, [3, 0, 530, 40], dtype=dtype, biased=True)
+@pytest.mark.parametrize(("split_k", "rows"), [(2, 530), (5, 530), (3, 140)])
+def test_split_k_is_deterministic(device, dtype, split_k, rows):
+    case = make_case(device, [3, 0, rows, 40], dtype=dtype, biased=True)
     first = run_checked(case, split_k=split_k)
     for _ in range(5):
         assert torch.equal(expert_ffn(**case, split_k=split_k)[: len(first)], first)
@@ -254,9 +261,12 @@ def test_graph_replays_with_other_counts(dtype):
 
 @pytest.mark.gpu
 @NEEDS_GPU
-def test_chained_calls_on_competing_streams():
+@pytest.mark.parametrize(
+    "counts", [[900, 5, 4000, 77] * 4, [3, 40, 0, 140] * 30], ids=["large", "small"]
+)
+def test_chained_calls_on_competing_streams(counts):
     """Each call reads what the last one wrote, while other streams take SMs away from it."""
-    case = make_case(torch.device("cuda"), [900, 5, 4000, 77] * 4, biased=True, spare_rows=0)
+    case = make_case(torch.device("cuda"), counts, biased=True, spare_rows=0)
 
     def chain(settle):
         x = case["x"].clone()

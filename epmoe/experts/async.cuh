@@ -19,8 +19,13 @@ DEVICE u32 in_block(u32 address, u32 rank) {
   return mapped;
 }
 
-DEVICE void sync_cluster() {
+// Orders no memory access.
+DEVICE void meet_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
 DEVICE void sync_warpgroup(u32 group) {
@@ -92,6 +97,11 @@ struct Barrier {
   }
 };
 
+template <u32 N> DEVICE void init_all(Barrier (&barriers)[N], u32 arrivals) {
+#pragma unroll
+  for (Barrier& barrier : barriers) barrier.init(arrivals);
+}
+
 DEVICE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
@@ -102,6 +112,16 @@ DEVICE void store_in_block(u32 rank, void* target, uint4 v, Barrier& barrier) {
                "[%0], {%1, %2, %3, %4}, [%5];" ::"r"(in_block(shared_address(target), rank)),
                "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(in_block(barrier.address(), rank))
                : "memory");
+}
+
+// Not atomicAdd, which the compiler follows with a shuffle that waits for the result.
+DEVICE u32 fetch_and_increment(u32* counter) {
+  u32 before;
+  asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], 0xfffffffe;"
+               : "=r"(before)
+               : "l"(counter)
+               : "memory");
+  return before;
 }
 
 DEVICE void add_release(u32* counter) {
@@ -126,6 +146,11 @@ DEVICE u64 cache_policy(bool read_once) {
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
   asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
   return read_once ? first : normal;
+}
+
+DEVICE void prefetch_into_l2(const void* start, u32 bytes, u64 policy) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(start),
+               "r"(bytes), "l"(policy));
 }
 
 // Copies of one box of a tensor. Coordinates go innermost first; what lies outside reads as zero.

@@ -9,16 +9,10 @@ constexpr u32 CHUNK_ROWS = 64;  // leave through shared memory together
 constexpr u32 CHUNK_BYTES = CHUNK_ROWS * 128;
 
 DEVICE float times_sigmoid(float value, float argument) {
-#if FAST_SIGMOID
-  float t;
-  asm("tanh.approx.f32 %0, %1;" : "=f"(t) : "f"(0.5f * argument));
-  return 0.5f * value * t + 0.5f * value;
-#else
   float power, share;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(-1.4426950409f * argument));
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(share) : "f"(1.0f + power));
   return value * share;
-#endif
 }
 
 // Clamps are comparisons, which let a NaN through as PyTorch does.

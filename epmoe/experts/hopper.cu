@@ -9,11 +9,10 @@
 // block of a cluster), load weights, load rows, and publish finished tiles of the first GEMM.
 #include "epilogue.cuh"
 
-constexpr u32 WEIGHT_BYTES = WEIGHT_ROWS * 128;
 constexpr u32 STAGING_BYTES = CONSUMERS * 2 * CHUNK_BYTES;
 constexpr u32 PIPELINE_BYTES = SHARED_BYTES - STAGING_BYTES - 2048;
 // The scheduler leads the slowest reader by at most a tile for each stage, and three more.
-constexpr u32 QUEUE = 32;
+constexpr u32 QUEUE = 16;
 static_assert(MAX_STAGES + 4 <= QUEUE);
 
 struct Shared {
@@ -27,6 +26,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES && PIPELINE_BYTES % 1024 == 0);
 
 struct Arguments {
   const int* counts;
+  const u8* gate_up;
   const Value* first_bias;
   const Value* second_bias;
   Value* inner;
@@ -41,20 +41,24 @@ DEVICE u32* finished_tiles(const Arguments& a, const Tile& tile) {
   return a.counters + 32 + tile.row_tile;
 }
 
-// A position in the ring of stages. The fewer rows a launch's tiles have, the more stages fit.
-struct Ring {
-  u32 stage_bytes, stages, stage = 0, parity = 0;
+__host__ __device__ constexpr u32 slab_bytes(u32 rows) { return (WEIGHT_ROWS + rows) * 128; }
+static_assert(PIPELINE_BYTES >= 2 * SLABS * slab_bytes(TILE_ROWS));
 
-  DEVICE explicit Ring(const Tile& any)
-      : stage_bytes(WEIGHT_BYTES + any.tallest * 128),
-        stages(min(PIPELINE_BYTES / stage_bytes, MAX_STAGES)) {}
+// A position in the ring of stages. A slab holds its weights, then its rows.
+struct Ring {
+  u32 slab_size, stages, stage = 0, parity = 0;
+
+  DEVICE explicit Ring(const Tile& any) : slab_size(slab_bytes(any.tallest)), stages(any.stages) {}
 
   DEVICE void advance() {
     if (++stage == stages) stage = 0, parity ^= 1;
   }
 
-  DEVICE u32 weights(Shared& s) const { return shared_address(s.pipeline) + stage * stage_bytes; }
-  DEVICE u32 rows(Shared& s) const { return weights(s) + WEIGHT_BYTES; }
+  DEVICE u32 weights(Shared& s, u32 slab) const {
+    return shared_address(s.pipeline) + (stage * SLABS + slab) * slab_size;
+  }
+
+  DEVICE u32 rows(Shared& s, u32 slab) const { return weights(s, slab) + slab_bytes(0); }
 };
 
 DEVICE Tile nth_tile(Shared& s, u32 n) {
@@ -64,11 +68,13 @@ DEVICE Tile nth_tile(Shared& s, u32 n) {
 
 DEVICE void schedule_tiles(Shared& s, const Arguments& a) {
   const u32 lane = threadIdx.x % 32;
-  const auto take_ticket = [&] { return lane == 0 ? atomicAdd(a.counters, 1) : 0; };
+  const auto take_ticket = [&] { return lane == 0 ? fetch_and_increment(a.counters) : 0; };
   u32 ticket = take_ticket();
   Schedule schedule(a.counts, a.experts, a.capacity, a.band);
+  const u32 stages = min(PIPELINE_BYTES / (SLABS * slab_bytes(schedule.tallest)), MAX_STAGES);
   for (u32 n = 0;; ++n) {
-    const Tile tile = schedule.tile(__shfl_sync(ALL_LANES, ticket, 0));
+    Tile tile = schedule.tile(__shfl_sync(ALL_LANES, ticket, 0));
+    tile.tallest = schedule.tallest, tile.stages = stages;
     Tile* slot = &s.tiles[n % QUEUE];
     Barrier& posted = s.posted[n % QUEUE];
     if (lane == 0) {
@@ -93,20 +99,23 @@ DEVICE void load_weights(Shared& s, const TensorMap& gate_up, const TensorMap& d
   Tile tile = nth_tile(s, 0);
   Ring ring(tile);
   for (u32 n = 1; tile.rows; tile = nth_tile(s, n++)) {
-    const u64 policy = cache_policy(EVICT_FIRST && tile.only_row_tile);
+    const u64 policy = cache_policy(tile.only_row_tile);
     const u32 column = tile.column * CLUSTER + block_rank();
     // Asking late leaves the tile to whichever cluster is free first.
     const u32 ask_at = tile.end_step - min(LOOKAHEAD_STEPS, tile.end_step - tile.first_step);
     for (u32 step = tile.first_step; step < tile.end_step; ++step, ring.advance()) {
       s.empty[ring.stage].wait(ring.parity ^ 1);
       Barrier& full = s.full[ring.stage];
-      full.arrive_expecting(WEIGHT_BYTES);
-      const u32 k = step * STEP_VALUES, target = ring.weights(s);
-      if (First::GATED && !tile.second) {
-        copy_box(target, gate_up, full, k, 0, 0, column * WEIGHT_ROWS / 16, tile.expert, policy);
-      } else {
-        const TensorMap& map = tile.second ? down : gate_up;
-        copy_box(target, map, full, k, column * WEIGHT_ROWS, tile.expert, policy);
+      full.arrive_expecting(SLABS * WEIGHT_ROWS * 128);
+#pragma unroll
+      for (u32 slab = 0; slab < SLABS; ++slab) {
+        const u32 k = step * STEP_VALUES + slab * SLAB_VALUES, target = ring.weights(s, slab);
+        if (First::GATED && !tile.second) {
+          copy_box(target, gate_up, full, k, 0, 0, column * WEIGHT_ROWS / 16, tile.expert, policy);
+        } else {
+          const TensorMap& map = tile.second ? down : gate_up;
+          copy_box(target, map, full, k, column * WEIGHT_ROWS, tile.expert, policy);
+        }
       }
       if (step == ask_at) s.tile_wanted.arrive();
     }
@@ -129,14 +138,18 @@ DEVICE void load_rows(Shared& s, const Arguments& a, const TensorMap& x, const T
     for (u32 step = tile.first_step; step < tile.end_step; ++step, ring.advance()) {
       s.empty[ring.stage].wait(ring.parity ^ 1);
       Barrier& full = s.full[ring.stage];
-      full.arrive_expecting(height * 128);
+      full.arrive_expecting(SLABS * height * 128);
 #pragma unroll 1
       for (u32 top = block_rank() * BOX_ROWS; top < height; top += CLUSTER * BOX_ROWS) {
-        const u32 target = ring.rows(s) + top * 128, k = step * STEP_VALUES;
-        if constexpr (CLUSTER > 1) {
-          multicast_box(target, map, full, k, tile.first_row + top, (1 << CLUSTER) - 1);
-        } else {
-          copy_box(target, map, full, k, tile.first_row + top);
+#pragma unroll
+        for (u32 slab = 0; slab < SLABS; ++slab) {
+          const u32 k = step * STEP_VALUES + slab * SLAB_VALUES;
+          const u32 target = ring.rows(s, slab) + top * 128;
+          if constexpr (CLUSTER > 1) {
+            multicast_box(target, map, full, k, tile.first_row + top, (1 << CLUSTER) - 1);
+          } else {
+            copy_box(target, map, full, k, tile.first_row + top);
+          }
         }
       }
     }
@@ -166,25 +179,16 @@ DEVICE void release_stage(Shared& s, u32 stage) {
 }
 
 template <int N> DEVICE void multiply(Shared& s, Ring& ring, Sums& sums, u32 steps, u32 group) {
-  u32 previous = 0;
 #pragma unroll 1
   for (u32 step = 0; step < steps; ++step, ring.advance()) {
-    const u64 weights = wgmma_operand(ring.weights(s) + group * 64 * 128);
-    const u64 tokens = wgmma_operand(ring.rows(s));
     s.full[ring.stage].wait(ring.parity);
-    wgmma<N>(sums, weights, tokens, step);
-    if constexpr (N > OVERLAP_ABOVE) {
-      wgmma_wait<1>();
-      if (step) release_stage(s, previous);
-      previous = ring.stage;
-    } else {
-      wgmma_wait<0>();
-      release_stage(s, ring.stage);
+#pragma unroll
+    for (u32 slab = 0; slab < SLABS; ++slab) {
+      wgmma<N>(sums, wgmma_operand(ring.weights(s, slab) + group * 64 * 128),
+               wgmma_operand(ring.rows(s, slab)), step || slab);
     }
-  }
-  if constexpr (N > OVERLAP_ABOVE) {
-    wgmma_wait<0>();
-    release_stage(s, previous);
+    wgmma_wait();
+    release_stage(s, ring.stage);
   }
 }
 
@@ -223,7 +227,7 @@ DEVICE void consume(Shared& s, const Arguments& a, u32 group) {
   // Through a shuffle, the compiler knows that a value is the same in all lanes.
   const auto uniform = [](u32 value) { return __shfl_sync(ALL_LANES, value, 0); };
   Ring ring(nth_tile(s, 0));
-  ring.stage_bytes = uniform(ring.stage_bytes), ring.stages = uniform(ring.stages);
+  ring.slab_size = uniform(ring.slab_size), ring.stages = uniform(ring.stages);
   Writer writer(shared_address(s.staging) + group * 2 * CHUNK_BYTES, group);
   Sums sums = {};
   for (u32 n = 0;; ++n) {
@@ -243,23 +247,32 @@ DEVICE void consume(Shared& s, const Arguments& a, u32 group) {
   }
 }
 
+// Memory is idle until the first tickets are decoded, and those are likely to want these bytes.
+DEVICE void prefetch_first_weights(const Arguments& a) {
+  constexpr u64 EXPERT_BYTES = u64(First::GATED ? 2 : 1) * INNER * HIDDEN * sizeof(Value);
+  const u64 start = u64(blockIdx.x) * PREFETCH_BYTES;
+  if (PREFETCH_BYTES && start + PREFETCH_BYTES <= a.experts * EXPERT_BYTES) {
+    prefetch_into_l2(a.gate_up + start, PREFETCH_BYTES, cache_policy(true));
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1)
     expert_ffn(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap gate_up,
                const __grid_constant__ TensorMap inner, const __grid_constant__ TensorMap down,
                const __grid_constant__ Arguments a) {
   extern __shared__ __align__(1024) u8 memory[];
   Shared& s = *reinterpret_cast<Shared*>(memory);
-  const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-  if (warp == 0) {
-    s.posted[lane].init(1);
-    if (lane < MAX_STAGES) s.full[lane].init(2), s.empty[lane].init(4 * CONSUMERS * CLUSTER);
-    if (lane == 0) s.tile_wanted.init(1), s.stored.init(4 * CONSUMERS), s.published.init(1);
-    publish_barriers();
-  } else if (warp == 1 && lane == 0) {
-    prefetch(x), prefetch(gate_up), prefetch(inner), prefetch(down);
+  const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+  // One lane with constant addresses: a barrier for each lane would take 2 us.
+  if (warp < 4 && elect_one_lane()) {
+    if (warp == 0) init_all(s.posted, 1);
+    if (warp == 1) init_all(s.full, 2), s.tile_wanted.init(1), s.published.init(1);
+    if (warp == 2) init_all(s.empty, 4 * CONSUMERS * CLUSTER), s.stored.init(4 * CONSUMERS);
+    if (warp == 3) prefetch(x), prefetch(gate_up), prefetch(inner), prefetch(down);
+    if constexpr (CLUSTER > 1) publish_barriers();
   }
   __syncthreads();
-  if constexpr (CLUSTER > 1) sync_cluster();
+  if constexpr (CLUSTER > 1) meet_cluster();
   wait_for_previous_kernel();
   let_next_kernel_start();
 
@@ -270,7 +283,7 @@ extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1)
   } else if (elect_one_lane()) {
     if (warp % 4 == 1) load_weights(s, gate_up, down);
     if (warp % 4 == 2) load_rows(s, a, x, inner);
-    if (warp % 4 == 3) publish_tiles(s, a);
+    if (warp % 4 == 3) prefetch_first_weights(a), publish_tiles(s, a);
   }
   // No block may leave while another can still reach its barriers.
   __syncwarp();

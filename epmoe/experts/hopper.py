@@ -14,26 +14,53 @@ from epmoe.jit.launcher import checked, driver
 
 _FOLDER = Path(__file__).parent
 _CLEAR = jit.KernelSource(_FOLDER / "clear.cu", "clear_counters", {}, ("P", "I"))
-_ARGUMENTS = struct.Struct("7P4I")
+_ARGUMENTS = struct.Struct("8P4I")
 _SHARED_BYTES = 227 * 1024
-_STEP_VALUES = 64
+_SLAB_VALUES = 64
+_WAIT_LIMIT_SECONDS = 60
 _TICKET_WORDS = 32  # the ticket counter has a cache line to itself
 
 
 class Tiling(NamedTuple):
-    """One tiling serves every batch: the kernel fits tiles and stages to the counts."""
+    """Upper bounds, within which the kernel fits its tiles and stages to the counts."""
 
-    tile_rows: int = 256  # at most
-    box_rows: int = 32  # in one copy
-    consumers: int = 2  # warpgroups, each with 64 rows of weights
-    cluster: int = 2
-    max_stages: int = 16
-    lookahead_steps: int = 3
-    overlap_above: int = 256
-    evict_first: int = 1
-    fast_sigmoid: int = 0
-    promotion: int = 2
-    wait_limit_seconds: int = 60
+    tile_rows: int
+    box_rows: int  # in one copy
+    consumers: int  # warpgroups, each with 64 rows of weights
+    cluster: int  # blocks that share their rows by multicast
+    slabs: int  # of 64 summed values, in one step
+    max_stages: int
+    lookahead_steps: int  # before a tile's last load, the next ticket is taken
+    prefetch_bytes: int  # by each block, at its start
+
+
+# Small tiles keep every SM reading weights to the end; large ones keep the tensor cores fed.
+SMALL = Tiling(
+    tile_rows=128,
+    box_rows=16,
+    consumers=1,
+    cluster=1,
+    slabs=2,
+    max_stages=4,
+    lookahead_steps=2,
+    prefetch_bytes=32768,
+)
+LARGE = Tiling(
+    tile_rows=256,
+    box_rows=32,
+    consumers=2,
+    cluster=2,
+    slabs=1,
+    max_stages=12,
+    lookahead_steps=3,
+    prefetch_bytes=0,
+)
+
+
+def choose_tiling(problem: Problem) -> Tiling:
+    """The host knows only the room for rows, which is often several times their number."""
+    room = problem.x.shape[0] // problem.counts.shape[0]
+    return SMALL if room <= SMALL.tile_rows and not problem.batch_invariant else LARGE
 
 
 class Shape(NamedTuple):
@@ -46,7 +73,7 @@ class Shape(NamedTuple):
     first_biased: bool = False
     second_biased: bool = False
     split_k: int = 1
-    tiling: Tiling = Tiling()
+    tiling: Tiling = LARGE
 
     def columns(self) -> tuple[int, int]:
         """Of tiles, in each GEMM."""
@@ -71,6 +98,7 @@ def source(shape: Shape) -> jit.KernelSource:
         "SPLIT_K": shape.split_k,
         "STRIPS": shape.strips(),
         "SHARED_BYTES": _SHARED_BYTES,
+        "WAIT_LIMIT_SECONDS": _WAIT_LIMIT_SECONDS,
         **{name.upper(): f"{value}u" for name, value in shape.tiling._asdict().items()},
     }
     parameters = ("128s",) * 4 + (f"{_ARGUMENTS.size}s",)
@@ -83,7 +111,7 @@ def example_sources(arch: str) -> list[jit.KernelSource]:
     shapes = (
         Shape(torch.bfloat16, 7168, 2048),
         Shape(torch.float16, 2880, 2880, "clamped_swiglu", True, True, split_k=2),
-        Shape(torch.bfloat16, 72, 8, "relu2"),
+        Shape(torch.bfloat16, 72, 8, "relu2", tiling=SMALL),
     )
     return [_CLEAR, *map(source, shapes)]
 
@@ -100,7 +128,6 @@ def _tensor_map(
     sizes: tuple[int, ...],
     strides: tuple[int, ...],
     box: tuple[int, ...],
-    promotion: int,
 ) -> bytes:
     """Describes 16-bit values. Axes go innermost first, and `strides` leaves that one out."""
     cuda = driver()
@@ -117,7 +144,7 @@ def _tensor_map(
             [cuda.cuuint32_t(1)] * len(sizes),
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            cuda.CUtensorMapL2promotion(promotion),
+            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     finally:
@@ -129,10 +156,8 @@ def _tensor_map(
 
 def _rows_map(rows: torch.Tensor, tiling: Tiling) -> bytes:
     height, width = rows.shape
-    box = (_STEP_VALUES, tiling.box_rows)
-    return _tensor_map(
-        rows.get_device(), rows.data_ptr(), (width, height), (width,), box, tiling.promotion
-    )
+    box = (_SLAB_VALUES, tiling.box_rows)
+    return _tensor_map(rows.get_device(), rows.data_ptr(), (width, height), (width,), box)
 
 
 def _weights_map(weights: torch.Tensor, gated: bool, tiling: Tiling) -> bytes:
@@ -142,22 +167,23 @@ def _weights_map(weights: torch.Tensor, gated: bool, tiling: Tiling) -> bytes:
         axes = (
             (width, 8, 2, height // 16, experts),
             (width, height // 2 * width, 8 * width, height * width),
-            (_STEP_VALUES, 8, 2, 4 * tiling.consumers, 1),
+            (_SLAB_VALUES, 8, 2, 4 * tiling.consumers, 1),
         )
     else:
         axes = (
             (width, height, experts),
             (width, height * width),
-            (_STEP_VALUES, 64 * tiling.consumers, 1),
+            (_SLAB_VALUES, 64 * tiling.consumers, 1),
         )
-    return _tensor_map(weights.get_device(), weights.data_ptr(), *axes, tiling.promotion)
+    return _tensor_map(weights.get_device(), weights.data_ptr(), *axes)
 
 
 def _address(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def run(problem: Problem, tiling: Tiling = Tiling()) -> None:  # noqa: B008
+def run(problem: Problem, tiling: Tiling | None = None) -> None:
+    tiling = tiling or choose_tiling(problem)
     x, device = problem.x, problem.x.device
     capacity = x.shape[0]
     experts, hidden, width = problem.down.shape
@@ -180,9 +206,9 @@ def run(problem: Problem, tiling: Tiling = Tiling()) -> None:  # noqa: B008
         _rows_map(inner, tiling),
         _weights_map(problem.down, False, tiling),
     )
-    tensors = problem.counts, problem.gate_up_bias, problem.down_bias, inner, problem.out
+    inputs = problem.counts, problem.gate_up, problem.gate_up_bias, problem.down_bias
     arguments = _ARGUMENTS.pack(
-        *map(_address, (*tensors, counters, partials)),
+        *map(_address, (*inputs, inner, problem.out, counters, partials)),
         experts,
         capacity,
         max_row_tiles,

@@ -9,7 +9,9 @@ enum Activation { swiglu, geglu, relu2, clamped_swiglu };
 
 __host__ __device__ constexpr u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
 
-constexpr u32 STEP_VALUES = 64;  // of the summed axis, in one stage: rows of 128 bytes
+// The summed axis goes by in steps. A step fills one stage of shared memory with SLABS slabs, whose
+// rows take 128 bytes each.
+constexpr u32 SLAB_VALUES = 64, STEP_VALUES = SLABS * SLAB_VALUES;
 constexpr u32 WEIGHT_ROWS = 64 * CONSUMERS;
 
 template <bool IS_SECOND> struct Gemm {
@@ -34,6 +36,7 @@ struct alignas(16) Tile {
   u32 first_step, end_step;
   u16 expert;
   u16 tallest;  // the most rows that any tile of this launch loads
+  u8 stages;    // how many of that size fit
   u8 split;
   u8 second;
   u8 only_row_tile;  // of its expert, so that no other tile reads these weights
@@ -43,11 +46,14 @@ static_assert(sizeof(Tile) == 32);
 // Used by one whole warp, which looks at 32 experts at a time, one in each lane.
 class Schedule {
  public:
+  u32 tallest;
+
   DEVICE Schedule(const int* counts, u32 experts, u32 capacity, u32 band)
       : counts(counts), experts(experts), capacity(capacity), band(band) {
     u32 boxes = 0;
     for (rewind();; advance()) {
-      if (row_tiles) boxes = max(boxes, ceil_div(ceil_div(rows, BOX_ROWS), row_tiles));
+      const u32 all = ceil_div(rows, BOX_ROWS);
+      boxes = max(boxes, row_tiles > 1 ? ceil_div(all, row_tiles) : all);
       if (base + 32 >= experts) break;
     }
     tallest = __reduce_max_sync(ALL_LANES, boxes) * BOX_ROWS;
@@ -63,8 +69,8 @@ class Schedule {
 
  private:
   const int* counts;
-  u32 experts, capacity, band, tallest, all_row_tiles;
-  u32 base;                                     // the expert of lane 0
+  u32 experts, capacity, band, all_row_tiles;
+  u32 base;                                    // the expert of lane 0
   u32 rows, end_row, row_tiles, end_row_tile;  // of this lane's expert
 
   static DEVICE u32 of_lane(u32 value, u32 lane) { return __shfl_sync(ALL_LANES, value, lane); }
@@ -101,27 +107,32 @@ class Schedule {
     const u32 count = of_lane(rows, lane), height = of_lane(row_tiles, lane);
     const u32 first_row_tile = of_lane(end_row_tile, lane) - height;
 
-    const u32 index = ticket / G::SPLITS - first_row_tile * G::COLUMNS;
+    const u32 index = ticket / G::SPLITS - first_row_tile * G::COLUMNS, split = ticket % G::SPLITS;
+    Tile tile = {.first_row = of_lane(end_row, lane) - count,
+                 .rows = count,
+                 .row_tile = first_row_tile,
+                 .column = index,
+                 .first_step = split * G::STEPS / G::SPLITS,
+                 .end_step = (split + 1) * G::STEPS / G::SPLITS,
+                 .expert = u16(base + lane),
+                 .split = u8(split),
+                 .second = G::SECOND,
+                 .only_row_tile = height == 1};
+    if (height == 1) return tile;  // a decode step has no time for the divisions below
+
     const u32 full_band = min(band, height);
     const u32 band_top = index / (full_band * G::COLUMNS) * full_band;
     const u32 band_height = min(full_band, height - band_top);
     const u32 in_band = index - band_top * G::COLUMNS;
     const u32 row_tile = band_top + in_band % band_height;
+    tile.row_tile += row_tile;
+    tile.column = in_band / band_height;
 
     // An expert's rows are shared out evenly, so that no tile is a sliver.
     const u32 boxes = ceil_div(count, BOX_ROWS), each = boxes / height, spare = boxes % height;
     const u32 top = (row_tile * each + min(row_tile, spare)) * BOX_ROWS;
-    const u32 split = ticket % G::SPLITS;
-    return {.first_row = of_lane(end_row, lane) - count + top,
-            .rows = min((each + (row_tile < spare)) * BOX_ROWS, count - top),
-            .row_tile = first_row_tile + row_tile,
-            .column = in_band / band_height,
-            .first_step = split * G::STEPS / G::SPLITS,
-            .end_step = (split + 1) * G::STEPS / G::SPLITS,
-            .expert = u16(base + lane),
-            .tallest = u16(tallest),
-            .split = u8(split),
-            .second = G::SECOND,
-            .only_row_tile = height == 1};
+    tile.first_row += top;
+    tile.rows = min((each + (row_tile < spare)) * BOX_ROWS, count - top);
+    return tile;
   }
 };

@@ -53,7 +53,7 @@ using Sums = float[128];
                  "wgmma.commit_group.sync.aligned;}"                                      \
                  : "+l"(weights), "+l"(tokens), "+r"(add), BOUND_##n::"memory");
 
-// Starts sums = weights * tokens^T over 64 values as one group, on top of the old sums if `add`.
+// Starts sums = weights * tokens^T over 64 values on top of the old sums if `add`.
 template <int N> DEVICE void wgmma(Sums& sums, u64 weights, u64 tokens, u32 add) {
   WGMMA_IF(16) WGMMA_IF(32) WGMMA_IF(48) WGMMA_IF(64)
   WGMMA_IF(80) WGMMA_IF(96) WGMMA_IF(112) WGMMA_IF(128)
@@ -67,10 +67,7 @@ DEVICE u64 wgmma_operand(u32 address) {
   return SWIZZLE_128 | EIGHT_ROWS_APART | (address & 0x3ffff) / 16;
 }
 
-// Returns once no more than PENDING committed groups are running.
-template <int PENDING> DEVICE void wgmma_wait() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
-}
+DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
 
 // Keeps the compiler from moving a read of the sums above a wait.
 DEVICE void pin(Sums& sums) { asm volatile("" : BOUND_256::"memory"); }
