@@ -78,7 +78,9 @@ def test_deepseek_prefill_on_gpus(tmp_path, script):
         pytest.skip("needs more GPU memory")
     options = ["model=deepseek_v3", "tokens=4096", "transport=nvshmem", "repeats=2", "output=out"]
     finish(start([ROOT / "launch" / script, *options], tmp_path))
-    assert record_in(tmp_path / "out")["passed"]
+    record = record_in(tmp_path / "out")
+    assert record["passed"]
+    assert record["mps"] or not (record["shared_gpu"] and mps.is_installed())
 
 
 def start_endless_run(folder):

@@ -59,20 +59,36 @@ def launch(function: Callable[..., int], *arguments: Any, settings: Common, rank
     check_launch(settings, ranks)
     if torchrun_world_size():
         return _be_rank(function, arguments, settings)
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    variables = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores // ranks)))}
     with ExitStack() as stack:
-        ranks_per_gpu = -(-ranks // torch.cuda.device_count()) if settings.on_gpu else 0
-        helps = ranks_per_gpu > 1 and mps.is_installed()
-        if helps if settings.mps is None else settings.mps:
-            if not mps.is_running():
-                variables |= stack.enter_context(mps.private_daemon())
-            share = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
-            variables[share] = os.environ.get(share, str(100 // ranks_per_gpu))
+        variables = stack.enter_context(_mps_for(settings, ranks))
         job = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="epmoe-")), "job")
-        job.write_bytes(pickle.dumps((function, arguments, settings)))
-        stack.enter_context(_process_state(variables))
+        job.write_bytes(pickle.dumps((variables, function, arguments, settings)))
+        stack.enter_context(_process_state(ranks))
         return _torchrun(ranks, job)
+
+
+@contextmanager
+def _mps_for(settings: Common, ranks: int) -> Iterator[dict[str, str]]:
+    """The variables that make the ranks clients of MPS, where it is wanted.
+
+    They must stay out of this process's environment. torchrun starts CUDA, which would make it
+    a client too, and the daemon does not quit until its clients have.
+    """
+    ranks_per_gpu = -(-ranks // torch.cuda.device_count()) if settings.on_gpu else 0
+    helps = ranks_per_gpu > 1 and mps.is_installed()
+    if not (helps if settings.mps is None else settings.mps):
+        yield {}
+        return
+    share = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
+    with ExitStack() as stack:
+        variables = {} if mps.is_running() else stack.enter_context(mps.private_daemon())
+        yield variables | {share: os.environ.get(share, str(100 // ranks_per_gpu))}
+
+
+def _run_job(job: Path) -> int:
+    variables, *call = pickle.loads(job.read_bytes())
+    os.environ.update(variables)
+    return _be_rank(*call)
 
 
 def _be_rank(function: Callable[..., int], arguments: tuple[Any, ...], settings: Common) -> int:
@@ -83,10 +99,11 @@ def _be_rank(function: Callable[..., int], arguments: tuple[Any, ...], settings:
 
 
 @contextmanager
-def _process_state(variables: dict[str, str]) -> Iterator[None]:
-    """Set variables for the ranks to inherit, and undo what torchrun does to this process."""
+def _process_state(ranks: int) -> Iterator[None]:
+    """Share the cores among the ranks, and undo what torchrun does to this process."""
     environment = dict(os.environ)
-    os.environ.update(variables)
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // ranks)))
     logging.disable(logging.ERROR)  # the ranks report their own failures
     try:
         with stopping_on_signals():
@@ -121,4 +138,4 @@ def _torchrun(ranks: int, job: Path) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(exit_status(lambda: _be_rank(*pickle.loads(Path(sys.argv[1]).read_bytes()))))
+    sys.exit(exit_status(lambda: _run_job(Path(sys.argv[1]))))
