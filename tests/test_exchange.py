@@ -168,3 +168,21 @@ def test_works_in_any_autograd_mode(rank):
         played.out = exchange.combine(got.expand_x, got)
         assert not got.expand_x.requires_grad and not played.out.requires_grad
         exchange.check()
+
+
+@on_ranks(4, transports=EVERY)
+@pytest.mark.parametrize("mode", MODES)
+def test_ignores_the_default_device_and_dtype(rank, mode):
+    config, layout = in_mode(SMALL, mode)
+    played = Round.draw(rank, config, 0, layout, active="pair")
+    torch.set_default_device("cuda" if rank.device.type == "cuda" else "meta")
+    torch.set_default_dtype(torch.float16)
+    try:
+        with rank.exchange(config) as exchange:
+            got = played.dispatch(exchange)
+            played.out = exchange.combine(played.experts(got), got)
+            exchange.check()
+    finally:
+        torch.set_default_device(None)
+        torch.set_default_dtype(torch.float32)
+    played.verify()

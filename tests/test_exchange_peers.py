@@ -134,12 +134,31 @@ def test_rank_that_closes_after_its_last_round_harms_nobody(rank, mode):
     played.verify()
 
 
+@on_ranks(4, transports=("host", "symm_mem"))
+def test_rows_of_a_rank_that_failed_after_sending_are_never_used(rank):
+    """In the rank layout they lie in its `got.y`, which it may write over once it has failed."""
+    exchange, played = warmed_up(rank, SMALL, "rank", timeout=FOREVER)
+    got = played.dispatch(exchange)
+    pending = exchange.start_combine(got.y.copy_(played.experts(got)), got, out=played.out.zero_())
+    rank.synchronize()
+    rank.barrier()
+    if rank.index == 1:
+        with pytest.raises(Crash), exchange:
+            raise Crash
+        got.y.fill_(7.0)
+        rank.synchronize()
+    rank.barrier()
+    if rank.index != 1:
+        with exchange:
+            assert expect_peer_error(exchange, pending.wait, FOREVER / 2).ranks == [1]
+        assert played.out.isnan().all()
+    rank.barrier()
+
+
 @on_ranks(4, transports=RECOVERABLE)
 @pytest.mark.parametrize("slip", ["other_layout", "skips_combine", "alone_combines"])
 def test_rank_out_of_step_fails_every_rank(rank, slip):
-    # The kernels take a rank that waits for a release in place of a signal for a silent one.
-    by_timeout = rank.transport == "symm_mem" and slip != "other_layout"
-    exchange, played = warmed_up(rank, SMALL, timeout=TIMEOUT if by_timeout else FOREVER)
+    exchange, played = warmed_up(rank, SMALL, timeout=FOREVER)
     odd = rank.index == 3
     got = None if slip == "other_layout" else played.dispatch(exchange)
     rank.synchronize()
@@ -155,13 +174,8 @@ def test_rank_out_of_step_fails_every_rank(rank, slip):
             played.combine(exchange, got)
 
     with exchange:
-        error = expect_peer_error(
-            exchange, call, FOREVER / 2, None if by_timeout else "out of step"
-        )
-    if rank.transport != "symm_mem":
-        assert error.ranks == ([0, 1, 2] if odd else [3])
-    else:  # a kernel reports the first disagreement that it hears of, from either side
-        assert error.ranks
+        error = expect_peer_error(exchange, call, FOREVER / 2, "out of step")
+    assert error.ranks == ([0, 1, 2] if odd else [3])
 
 
 @on_ranks(4, transports=["symm_mem"])
