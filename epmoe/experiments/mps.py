@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,7 @@ from epmoe.jit.launcher import checked, driver
 CONTROL = "nvidia-cuda-mps-control"
 PIPES = "CUDA_MPS_PIPE_DIRECTORY"
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
+_PATIENCE = 30  # seconds
 
 
 def is_installed() -> bool:
@@ -66,6 +68,7 @@ def private_daemon() -> Iterator[dict[str, str]]:
                     stderr=file,
                     env=os.environ | variables,
                     start_new_session=True,
+                    timeout=_PATIENCE,
                 ).returncode
 
         try:
@@ -74,4 +77,7 @@ def private_daemon() -> Iterator[dict[str, str]]:
                 raise ConfigError(f"the MPS daemon did not start ({cause}); try mps=false")
             yield variables | _renumbered_gpus()
         finally:
-            control(request=b"quit\n")
+            try:
+                control(request=b"quit\n")
+            except subprocess.TimeoutExpired:
+                warnings.warn("the MPS daemon will quit when its last client has", stacklevel=1)
