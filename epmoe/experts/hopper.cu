@@ -38,7 +38,7 @@ struct Arguments {
 
 DEVICE u32 block_rank() { return blockIdx.x % CLUSTER; }
 DEVICE u32* finished_tiles(const Arguments& a, const Tile& tile) {
-  return a.counters + 32 + tile.row_tile;
+  return a.counters + TICKET_WORDS + tile.row_tile;
 }
 
 __host__ __device__ constexpr u32 slab_bytes(u32 rows) { return (WEIGHT_ROWS + rows) * 128; }
@@ -160,10 +160,12 @@ DEVICE void load_rows(Shared& s, const Arguments& a, const TensorMap& x, const T
 DEVICE void publish_tiles(Shared& s, const Arguments& a) {
   for (u32 n = 0;; ++n) {
     const Tile tile = nth_tile(s, n);
-    if (!tile.rows || tile.second) return;
+    if (!tile.rows) return;
     s.stored.wait(n % 2);
-    fence_tensor_copies();
-    add_release(finished_tiles(a, tile));
+    if (!tile.second) {
+      fence_tensor_copies();
+      add_release(finished_tiles(a, tile));
+    }
     s.published.arrive();
   }
 }
@@ -216,8 +218,8 @@ DEVICE void finish(const Arguments& a, Sums& sums, const Tile& tile, u32 group, 
   } else {
     // A row tile's two GEMMs never run together, so they share their slots.
     const u64 slot = u64(tile.row_tile) * STRIPS + strip;
-    const Partials<G::SPLITS> partials = {a.partials + slot * SPLIT_K * TILE_ROWS * 16,
-                                          a.counters + 32 + a.max_row_tiles + slot};
+    u32* arrivals = a.counters + TICKET_WORDS + a.max_row_tiles + slot;
+    const Partials<G::SPLITS> partials = {a.partials + slot * SPLIT_K * TILE_ROWS * 16, arrivals};
     if (!partials.deposit(sums, tile, group)) return;
     writer.write<G>([&](u32 j) { return partials.total(j); }, tile, channel, biases, target);
   }
@@ -240,10 +242,11 @@ DEVICE void consume(Shared& s, const Arguments& a, u32 group) {
       finish<Second>(a, sums, tile, group, writer);
     } else {
       finish<First>(a, sums, tile, group, writer);
-      s.published.wait(n % 2 ^ 1);
-      __syncwarp();
-      if (threadIdx.x % 32 == 0) s.stored.arrive();
     }
+    // Also in the second GEMM, so that the queue cannot lap the publisher.
+    s.published.wait(n % 2 ^ 1);
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) s.stored.arrive();
   }
 }
 

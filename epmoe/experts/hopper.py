@@ -98,6 +98,7 @@ def source(shape: Shape) -> jit.KernelSource:
         "SPLIT_K": shape.split_k,
         "STRIPS": shape.strips(),
         "SHARED_BYTES": _SHARED_BYTES,
+        "TICKET_WORDS": _TICKET_WORDS,
         "WAIT_LIMIT_SECONDS": _WAIT_LIMIT_SECONDS,
         **{name.upper(): f"{value}u" for name, value in shape.tiling._asdict().items()},
     }
