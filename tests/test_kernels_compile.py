@@ -18,8 +18,6 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is instal
 
 PACKAGE = Path(epmoe.__file__).parent
 ARCHITECTURES = ("sm_80", "sm_90a", "sm_100a")
-SENDERS = {"dispatch_send", "combine_send"}
-RECEIVERS = {"dispatch_receive", "combine_receive", "gate"}
 
 
 @functools.cache
@@ -52,13 +50,11 @@ def test_every_kernel_compiles(arch):
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_signals_are_ordered_at_system_scope(arch):
     sources = cuda.example_sources(arch)
-    assert {source.path.stem for source in sources} == SENDERS | RECEIVERS
+    assert {source.path.stem for source in sources} == {"dispatch", "combine", "gate"}
     for source in sources:
         ptx = jit.compile_ptx(source, arch)
-        if source.path.stem in SENDERS:
-            assert "st.release.sys" in ptx, source.path.name
-        else:
-            assert "ld.acquire.sys" in ptx, source.path.name
+        assert "ld.acquire.sys" in ptx, source.path.name
+        assert "st.release.sys" in ptx, source.path.name
 
 
 @pytest.mark.parametrize("capability", [80, 90, 100])

@@ -36,14 +36,22 @@ def dense_input(
     device: torch.device,
 ) -> Tensor:
     """The checked tensor, or a dense copy of it."""
+    if (
+        type(tensor) is Tensor
+        and tensor.shape == shape
+        and tensor.dtype in dtypes
+        and tensor.device == device
+        and tensor.is_contiguous()
+        and not (tensor.data_ptr() % 16 or tensor.requires_grad)
+    ):
+        return tensor
     require(name, tensor, shape, dtypes, device)
-    if tensor.requires_grad:
-        tensor = tensor.detach()
+    tensor = tensor.detach()
     return tensor if is_dense(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def leading_size(name: str, tensor: Tensor, axes: int, shape: str) -> int:
-    if not isinstance(tensor, Tensor) or tensor.dim() != axes:
-        got = list(tensor.shape) if isinstance(tensor, Tensor) else type(tensor).__name__
-        raise InputError(f"{name} must be a tensor of the shape {shape}, got {got}")
-    return tensor.shape[0]
+    if isinstance(tensor, Tensor) and len(sizes := tensor.shape) == axes:
+        return sizes[0]
+    got = list(tensor.shape) if isinstance(tensor, Tensor) else type(tensor).__name__
+    raise InputError(f"{name} must be a tensor of the shape {shape}, got {got}")

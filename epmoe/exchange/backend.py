@@ -1,7 +1,9 @@
 """What `Exchange` asks of an implementation, once it has checked the caller's arguments."""
 
+import struct
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -18,6 +20,12 @@ class ExpertBuffers:
     expert_token_nums: Tensor
     recv_count: Tensor
     scales: Tensor
+
+    @cached_property
+    def packed(self) -> bytes:
+        """The fields' addresses and the number of rows, as a kernel takes them."""
+        addresses = (getattr(self, field.name).data_ptr() for field in fields(self))
+        return struct.pack("5Pq", *addresses, len(self.expand_x))
 
     @classmethod
     def allocate(
@@ -56,8 +64,7 @@ class Backend(ABC):
 
     Calls come in legal order: each send is followed by its receive, and a combine belongs to
     the dispatch before it. Tensors are contiguous, aligned to 16 bytes and on the right device.
-    `buffers` is None in the rank layout. `adjacent` says that nothing was queued between a
-    receive and its send.
+    `buffers` is None in the rank layout.
     """
 
     rank_buffers: RankBuffers
@@ -77,7 +84,7 @@ class Backend(ABC):
         """Send and count. With `scales`, x is already quantised."""
 
     @abstractmethod
-    def receive_dispatch(self, buffers: ExpertBuffers | None, adjacent: bool) -> None:
+    def receive_dispatch(self, buffers: ExpertBuffers | None) -> None:
         """Wait, prefix-sum and expand."""
 
     @abstractmethod
@@ -91,9 +98,33 @@ class Backend(ABC):
         weights: Tensor | None,
         shared: Tensor | None,
         buffers: ExpertBuffers | None,
-        adjacent: bool,
     ) -> None:
         """Wait and sum. `weights` replace the dispatch's; `shared` [S, T, H] is added last."""
+
+    def dispatch(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor | None,
+        active: Tensor | None,
+        scales: Tensor | None,
+        buffers: ExpertBuffers | None,
+    ) -> None:
+        """Both halves."""
+        self.send_dispatch(x, ids, weights, active, scales, buffers)
+        self.receive_dispatch(buffers)
+
+    def combine(
+        self,
+        y: Tensor,
+        out: Tensor,
+        weights: Tensor | None,
+        shared: Tensor | None,
+        buffers: ExpertBuffers | None,
+    ) -> None:
+        """Both halves."""
+        self.send_combine(y, buffers)
+        self.receive_combine(out, weights, shared, buffers)
 
     @abstractmethod
     def raise_if_failed(self) -> None:

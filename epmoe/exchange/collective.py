@@ -51,7 +51,7 @@ class CollectiveBackend(EagerBackend):
         self._outgoing = torch.cat(list(map(as_bytes, record)), 1), plan.needed.sum(1).tolist()
 
     @torch.inference_mode()
-    def receive_dispatch(self, buffers: ExpertBuffers | None, adjacent: bool = False) -> None:
+    def receive_dispatch(self, buffers: ExpertBuffers | None) -> None:
         records = self._transfer(Call.DISPATCH_RANK if buffers is None else Call.DISPATCH_EXPERT)
         fields = [as_bytes(self.regions[name].flatten(0, 1)) for name in self._fields]
         slots, *values = records.split([8, *(field.shape[1] for field in fields)], 1)
@@ -87,7 +87,6 @@ class CollectiveBackend(EagerBackend):
         weights: Tensor | None,
         shared: Tensor | None,
         buffers: ExpertBuffers | None,
-        adjacent: bool = False,
     ) -> None:
         try:
             rows = self._transfer(Call.COMBINE_RANK if buffers is None else Call.COMBINE_EXPERT)

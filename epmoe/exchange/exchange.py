@@ -1,6 +1,6 @@
 """`Exchange`: checks each call and the order of calls, then hands it to a backend."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from types import TracebackType
 from typing import Self
 
@@ -22,14 +22,8 @@ _FP32 = (torch.float32,)
 _MAX_TIMEOUT = 1e9
 
 
-@dataclass(slots=True)
-class _Round:
-    """What a combine must know of its dispatch."""
-
-    result: Dispatched
-    tokens: int
-    weighted: bool
-    buffers: ExpertBuffers | None
+# What a combine must know of its dispatch: the result, T, whether it had weights, its buffers.
+_Round = tuple[Dispatched, int, bool, ExpertBuffers | None]
 
 
 def _resolve_device(device: torch.device | str | int | None) -> torch.device:
@@ -117,8 +111,9 @@ class Exchange:
         layout: str = "expert",
     ) -> Dispatched:
         """Send each row of x [T, H] to the ranks of its experts, ids [T, K]."""
-        sent = self._send_dispatch(x, ids, weights, active, scales, layout)
-        return self._receive_dispatch(sent, adjacent=True)
+        backend = self._ready_backend()
+        self._round = self._dispatch(backend.dispatch, x, ids, weights, active, scales, layout)
+        return self._round[0]
 
     def start_dispatch(
         self,
@@ -131,8 +126,17 @@ class Exchange:
         layout: str = "expert",
     ) -> Pending[Dispatched]:
         """The sending half of `dispatch`; `.wait()` is the receiving half."""
-        sent = self._send_dispatch(x, ids, weights, active, scales, layout)
-        return Pending(lambda: self._receive_dispatch(sent, adjacent=False))
+        backend = self._ready_backend()
+        sent = self._dispatch(backend.send_dispatch, x, ids, weights, active, scales, layout)
+        result, _, _, buffers = sent
+        self._half_done = "dispatch"
+
+        def receive() -> Dispatched:
+            self._backend.receive_dispatch(buffers)
+            self._round, self._half_done = sent, None
+            return result
+
+        return Pending(receive)
 
     def combine(
         self,
@@ -144,8 +148,10 @@ class Exchange:
         shared: Tensor | None = None,
     ) -> Tensor:
         """Return the experts' rows y to their tokens and sum them, with `shared` [S, T, H] last."""
-        sent = self._send_combine(y, dispatched, weights, out, shared)
-        return self._receive_combine(*sent, adjacent=True)
+        backend = self._ready_backend()
+        y, out, weights, shared, buffers = self._end_round(y, dispatched, weights, out, shared)
+        backend.combine(y, out, weights, shared, buffers)
+        return out
 
     def start_combine(
         self,
@@ -157,8 +163,17 @@ class Exchange:
         shared: Tensor | None = None,
     ) -> Pending[Tensor]:
         """The sending half of `combine`; `.wait()` is the receiving half."""
-        sent = self._send_combine(y, dispatched, weights, out, shared)
-        return Pending(lambda: self._receive_combine(*sent, adjacent=False))
+        backend = self._ready_backend()
+        y, result, weights, shared, buffers = self._end_round(y, dispatched, weights, out, shared)
+        backend.send_combine(y, buffers)
+        self._half_done = "combine"
+
+        def receive() -> Tensor:
+            self._backend.receive_combine(result, weights, shared, buffers)
+            self._half_done = None
+            return result
+
+        return Pending(receive)
 
     def check(self) -> None:
         """Wait for queued work, and raise what went wrong in it."""
@@ -192,7 +207,7 @@ class Exchange:
         return self._open
 
     def _ready_backend(self) -> Backend:
-        backend = self._backend
+        backend = self._open or self._backend  # the property, which raises, only when closed
         backend.raise_if_failed()
         if self._half_done:
             raise InputError(f"a {self._half_done} is pending: call its wait() first")
@@ -210,8 +225,9 @@ class Exchange:
                 )
         return self._expert_buffers
 
-    def _send_dispatch(
+    def _dispatch(
         self,
+        send: Callable[..., None],
         x: Tensor,
         ids: Tensor,
         weights: Tensor | None,
@@ -219,7 +235,8 @@ class Exchange:
         scales: Tensor | None,
         layout: str,
     ) -> _Round:
-        backend, config, device = self._ready_backend(), self.config, self.device
+        """Check the arguments, `send` them and describe the result."""
+        config, device = self.config, self.device
         tokens = leading_size("x", x, 2, "[T, H]")
         if tokens > config.max_tokens:
             raise InputError(f"x has {tokens} tokens, above max_tokens={config.max_tokens}")
@@ -241,8 +258,7 @@ class Exchange:
         buffers = self._buffers(layout)
 
         self._round = None
-        backend.send_dispatch(x, ids, weights, active, scales, buffers)
-        self._half_done = "dispatch"
+        send(x, ids, weights, active, scales, buffers)
         result = Dispatched()
         result.layout = layout
         if buffers is not None:
@@ -250,36 +266,33 @@ class Exchange:
             result.expert_token_nums = buffers.expert_token_nums
             result.recv_count = buffers.recv_count
         else:
-            views = backend.rank_buffers
+            views = self._backend.rank_buffers
             result.x, result.ids, result.y = views.x, views.ids, views.y
             result.weights = None if weights is None else views.weights
         if config.quantize:
-            result.scales = (buffers or backend.rank_buffers).scales
-        return _Round(result, tokens, weights is not None, buffers)
+            result.scales = (buffers or self._backend.rank_buffers).scales
+        return result, tokens, weights is not None, buffers
 
-    def _receive_dispatch(self, sent: _Round, adjacent: bool) -> Dispatched:
-        self._backend.receive_dispatch(sent.buffers, adjacent)
-        self._round, self._half_done = sent, None
-        return sent.result
-
-    def _send_combine(
+    def _end_round(
         self,
         y: Tensor,
         dispatched: Dispatched,
         weights: Tensor | None,
         out: Tensor | None,
         shared: Tensor | None,
-    ) -> tuple[Tensor, Tensor | None, Tensor | None, ExpertBuffers | None]:
-        backend, config, device = self._ready_backend(), self.config, self.device
-        sent, dtypes = self._round, (config.dtype,)
-        if sent is None or sent.result is not dispatched:
+    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, ExpertBuffers | None]:
+        """Check a combine's arguments, and use up the dispatch if they pass."""
+        config, device = self.config, self.device
+        if self._round is None or self._round[0] is not dispatched:
             raise InputError(
                 "dispatched is stale: combine takes the result of this exchange's latest "
                 "dispatch, once"
             )
-        buffers = sent.buffers
-        rows = backend.rank_buffers.y if buffers is None else buffers.expand_x
-        y = dense_input("y", y, rows.shape, dtypes, device)
+        _, tokens, weighted, buffers = self._round
+        dtypes = (config.dtype,)
+        rows = self._backend.rank_buffers.y if buffers is None else buffers.expand_x
+        if y is not rows or y.dtype is not config.dtype:
+            y = dense_input("y", y, rows.shape, dtypes, device)
         if weights is not None:
             if buffers is None:
                 raise InputError(
@@ -287,15 +300,15 @@ class Exchange:
                 )
             if config.combine != "exact":
                 raise InputError("with combine='reduced', weights go to dispatch, not to combine")
-            weights = dense_input("weights", weights, (sent.tokens, config.top_k), _FP32, device)
-        elif buffers is not None and not sent.weighted:
+            weights = dense_input("weights", weights, (tokens, config.top_k), _FP32, device)
+        elif buffers is not None and not weighted:
             raise InputError("no weights were given, to dispatch or (in exact mode) to combine")
-        shape = (sent.tokens, config.hidden)
+        shape = (tokens, config.hidden)
         if shared is not None:
             experts = leading_size("shared", shared, 3, "[S, T, H]")
             shared = dense_input("shared", shared, (experts, *shape), dtypes, device)
         if out is None:
-            out = torch.empty(shape, dtype=config.dtype, device=device)
+            out = torch.empty(tokens, config.hidden, dtype=config.dtype, device=device)
         else:
             require("out", out, shape, dtypes, device)
             if not is_dense(out):
@@ -305,18 +318,4 @@ class Exchange:
                 )
 
         self._round = None
-        backend.send_combine(y, buffers)
-        self._half_done = "combine"
-        return out, weights, shared, buffers
-
-    def _receive_combine(
-        self,
-        out: Tensor,
-        weights: Tensor | None,
-        shared: Tensor | None,
-        buffers: ExpertBuffers | None,
-        adjacent: bool,
-    ) -> Tensor:
-        self._backend.receive_combine(out, weights, shared, buffers, adjacent)
-        self._half_done = None
-        return out
+        return y, out, weights, shared, buffers

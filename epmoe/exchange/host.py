@@ -74,7 +74,7 @@ class HostBackend(EagerBackend):
         inbox["weights"][self._rank, len(plan.live) :] = 0.0
 
     @torch.inference_mode()
-    def receive_dispatch(self, buffers: ExpertBuffers | None, adjacent: bool = False) -> None:
+    def receive_dispatch(self, buffers: ExpertBuffers | None) -> None:
         if faults := self._wait():
             self._fail(faults)
         if buffers is not None:
@@ -105,12 +105,24 @@ class HostBackend(EagerBackend):
         weights: Tensor | None,
         shared: Tensor | None,
         buffers: ExpertBuffers | None,
-        adjacent: bool = False,
     ) -> None:
-        if faults := self._wait():
+        faults = self._wait()
+        if not faults:
+            out.copy_(self._sum_returns(weights, shared, buffers))
+            if buffers is None:  # a peer that has failed may have written over its `got.y`
+                faults = self._failures_reported()
+        if faults:
             out.fill_(torch.nan)
             self._fail(faults)
-        out.copy_(self._sum_returns(weights, shared, buffers))
+
+    def _failures_reported(self) -> Faults:
+        fence()
+        return {
+            culprit: fault
+            for rank, faults in self._look(for_release=False).notices.items()
+            for culprit, fault in faults.items()
+            if (culprit, fault) != (rank, Fault.CLOSED)
+        }
 
     def _pair_rows(self, k: int, tokens: Tensor) -> Tensor:
         return self.regions["returns"][tokens * self._pairs + k]
@@ -170,6 +182,7 @@ class HostBackend(EagerBackend):
         fence()
         for flags in self._flags:
             flags.notices[self._rank] = word
+        fence()  # the caller may write over `got.y` next
 
     def close(self, by_exception: bool) -> None:
         super().close(by_exception)

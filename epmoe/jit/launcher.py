@@ -1,10 +1,12 @@
 """Load compiled kernels and launch them on PyTorch's current stream."""
 
+import contextlib
 import ctypes
 import functools
+import itertools
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -42,73 +44,93 @@ def sm_count(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
+@functools.cache
+def _launch_function() -> Any:
+    return ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
+
+
+# CUlaunchConfig, in two parts: grid, block and shared memory; stream and attributes.
+_SHAPE = struct.Struct("7I0P")
+_QUEUE = "2PI0P"
+# CUlaunchAttribute: an id and up to 64 bytes of value.
+_ATTRIBUTE = struct.Struct("I4x3I52x")
+_CLUSTER_DIMENSION, _PROGRAMMATIC_LAUNCH = 4, 6
+
+Launcher = Callable[..., None]
+
+
 class Kernel:
     """A kernel loaded on one device.
 
-    Arguments are packed into one reused buffer and launch settings are cached, because a launch
-    through `cuda.core` costs the host more than a small exchange takes on the GPU.
+    A launch packs its settings and arguments into a reused buffer and calls the driver on it.
+    Building the bindings' objects instead costs the host more than a small exchange takes.
     """
 
     def __init__(self, source: KernelSource, cubin: bytes, device: torch.device) -> None:
         cuda = driver()
         self.name = source.entry
+        self._parameters = source.parameters
         self._index = device.index
         self._can_overlap = torch.cuda.get_device_capability(device) >= (9, 0)
         self._context = checked(cuda.cuDevicePrimaryCtxRetain(self._index), f"open {device}")
-        checked(cuda.cuCtxPushCurrent(self._context), f"select {device}")
-        try:
+        with self._own_context():
             module = checked(cuda.cuModuleLoadData(cubin), f"load {source.path.name}")
             self._function = checked(
                 cuda.cuModuleGetFunction(module, self.name.encode()), f"find {self.name}"
             )
-        finally:
-            cuda.cuCtxPopCurrent()
-
-        # "0P" aligns the next parameter to 8 bytes.
-        formats = [f"{parameter}0P" for parameter in source.parameters]
-        packer = struct.Struct("".join(formats))
-        self._arguments = ctypes.create_string_buffer(packer.size + 8)
-        self._pack = functools.partial(packer.pack_into, self._arguments, 0)
-        start = ctypes.addressof(self._arguments)
-        self._pointers = (ctypes.c_void_p * len(formats))(
-            *(start + struct.calcsize("".join(formats[:i])) for i in range(len(formats)))
-        )
-        self._pointers_address = ctypes.addressof(self._pointers)
-        self._launch = cuda.cuLaunchKernelEx
-        self._settings = functools.lru_cache(maxsize=256)(self._make_settings)
         self._shared_limit = 0
+        self._bound = functools.lru_cache(maxsize=256)(self.bind)
         self._lock = threading.Lock()
 
-    def _make_settings(
-        self, blocks: int, threads: int, shared: int, overlap: bool, cluster: int, stream: int
-    ) -> Any:
-        cuda = driver()
+    @contextlib.contextmanager
+    def _own_context(self) -> Iterator[None]:
+        checked(driver().cuCtxPushCurrent(self._context), f"select GPU {self._index}")
+        try:
+            yield
+        finally:
+            driver().cuCtxPopCurrent()
+
+    def _allow_shared(self, size: int) -> None:
+        limit = driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        with self._own_context():
+            result = driver().cuFuncSetAttribute(self._function, limit, size)
+        checked(result, f"give {self.name} {size} bytes of shared memory")
+        self._shared_limit = size
+
+    def bind(self, blocks: int, threads: int, shared: int = 0, cluster: int = 1) -> Launcher:
+        """`launch` for one grid, as a function of (overlap, *arguments). Not thread-safe."""
         if shared > self._shared_limit:
-            limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            checked(
-                cuda.cuFuncSetAttribute(self._function, limit, shared),
-                f"give {self.name} {shared} bytes of shared memory",
-            )
-            self._shared_limit = shared
-        kinds, attributes = cuda.CUlaunchAttributeID, []
-        if overlap and self._can_overlap:
-            attribute = cuda.CUlaunchAttribute()
-            attribute.id = kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            attribute.value.programmaticStreamSerializationAllowed = 1
-            attributes.append(attribute)
-        if cluster > 1:
-            attribute = cuda.CUlaunchAttribute()
-            attribute.id = kinds.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-            size = attribute.value.clusterDim
-            size.x, size.y, size.z = cluster, 1, 1
-            attributes.append(attribute)
-        settings = cuda.CUlaunchConfig()
-        settings.gridDimX, settings.gridDimY, settings.gridDimZ = blocks, 1, 1
-        settings.blockDimX, settings.blockDimY, settings.blockDimZ = threads, 1, 1
-        settings.sharedMemBytes = shared
-        settings.hStream = cuda.CUstream(stream)
-        settings.attrs, settings.numAttrs = attributes, len(attributes)
-        return settings
+            self._allow_shared(shared)
+        # "0P" aligns the next parameter to 8 bytes.
+        formats = [_QUEUE, *(f"{parameter}0P" for parameter in self._parameters)]
+        offsets = list(itertools.accumulate(map(struct.calcsize, formats), initial=_SHAPE.size))
+        buffer = ctypes.create_string_buffer(offsets[-1] + 2 * _ATTRIBUTE.size)
+        start = ctypes.addressof(buffer)
+        _SHAPE.pack_into(buffer, 0, blocks, 1, 1, threads, 1, 1, shared)
+        # The driver reads as many attributes as it is told to, so overlap's comes last.
+        settings = [(_CLUSTER_DIMENSION, cluster, 1, 1)] if cluster > 1 else []
+        counts = (len(settings), len(settings) + self._can_overlap)
+        for i, setting in enumerate([*settings, (_PROGRAMMATIC_LAUNCH, 1, 0, 0)]):
+            _ATTRIBUTE.pack_into(buffer, offsets[-1] + i * _ATTRIBUTE.size, *setting)
+        attributes = start + offsets[-1]
+        pointers = (ctypes.c_void_p * len(self._parameters))(*(start + at for at in offsets[1:-1]))
+        pack = functools.partial(struct.Struct("".join(formats)).pack_into, buffer, _SHAPE.size)
+        function = ctypes.c_void_p(int(self._function))
+        call = functools.partial(_launch_function(), buffer, function, pointers, None)
+        index = self._index
+        current_stream, current_device = (
+            torch._C._cuda_getCurrentRawStream,
+            torch._C._cuda_getDevice,
+        )
+
+        def launch(overlap: bool, *arguments: int | float | bytes) -> None:
+            pack(current_stream(index), attributes, counts[overlap], *arguments)
+            # A first try fails where the thread has no context yet.
+            if current_device() != index or call():
+                with self._own_context():
+                    checked((driver().CUresult(call()),), f"launch {self.name}")
+
+        return launch
 
     def launch(
         self,
@@ -124,19 +146,8 @@ class Kernel:
         `overlap` asks for programmatic dependent launch, where the GPU has it: the kernel may
         start before the previous one ends, so it must call `wait_for_previous_kernel()`.
         """
-        stream = torch._C._cuda_getCurrentRawStream(self._index)
         with self._lock:
-            settings = self._settings(blocks, threads, shared, overlap, cluster, stream)
-            self._pack(*arguments)
-            if torch._C._cuda_getDevice() == self._index:
-                result = self._launch(settings, self._function, self._pointers_address, 0)
-                if not result[0]:
-                    return
-            # Another device is current, or this thread has no context yet.
-            checked(driver().cuCtxPushCurrent(self._context), "select the device")
-            result = self._launch(settings, self._function, self._pointers_address, 0)
-            driver().cuCtxPopCurrent()
-        checked(result, f"launch {self.name}")
+            self._bound(blocks, threads, shared, cluster)(overlap, *arguments)
 
 
 _loaded: dict[tuple[object, ...], Kernel] = {}

@@ -119,5 +119,8 @@ def open_window(team: Team, size: int) -> DeviceWindow:
     addresses = team.together(allocate)
     own = addresses[team.rank]
     interface = {"shape": (size,), "typestr": "|u1", "data": (own, False), "version": 2}
-    memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface))
+    memory = torch.as_tensor(
+        SimpleNamespace(__cuda_array_interface__=interface), device=team.device
+    )
+    assert memory.data_ptr() == own, "torch copied the window"
     return DeviceWindow(memory, addresses, lambda: _heap.closed.update({serial: (own, size)}))

@@ -3,48 +3,53 @@
 import ctypes
 import functools
 import struct
+import threading
+import time
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from epmoe.config import MAX_RANKS, MoEConfig, pairs_per_token
+from epmoe.errors import Error
 from epmoe.exchange.backend import Backend, ExpertBuffers, RankBuffers
-from epmoe.exchange.cuda.plan import LINK_FORMAT, Launch, LayoutPlan, make_plan
+from epmoe.exchange.cuda.plan import (
+    BAD_ID,
+    LINK_FORMAT,
+    PROGRESS,
+    STATE_WORDS,
+    Launch,
+    LayoutPlan,
+    make_plan,
+)
 from epmoe.exchange.faults import Fault, bad_id_error, notice, peer_error
 from epmoe.jit import architecture, compile_cubin, load_kernels, sm_count
-from epmoe.jit.launcher import checked, driver
+from epmoe.jit.launcher import Launcher, checked, driver
 from epmoe.placement import ExpertMap, map_experts
 from epmoe.window.device import DeviceWindow
 from epmoe.window.layout import FIRST_STEP, MAX_SIGNALS, WindowLayout
 from epmoe.window.team import Team
 
-# `State` in link.cuh, as int64 words.
-_BAD_ID = slice(1, 5)
-_PROGRESS = 16
-# `Call` in step.cuh, for the gate.
+# `Call` and `Halves` in step.cuh.
 _RELEASE, _DISPATCH, _COMBINE = 0, 2, 4
+_SENDING, _RECEIVING, _BOTH = 1, 2, 3
+_UNUSED = torch.empty(0, device="cpu")  # for an argument that a half does not read
+_GRACE = 1.0  # seconds for queued kernels to end, once their waits are over
 
+_leaked: list["CudaBackend"] = []  # closed, but queued kernels may still use their memory
 _open_backends: "weakref.WeakSet[CudaBackend]" = weakref.WeakSet()
-
-Launcher = Callable[..., None]
 
 
 @dataclass(frozen=True, slots=True)
 class _Kernels:
-    """One layout's kernels, each bound to its grid and to the link."""
+    """One layout's kernels, each bound to its grid."""
 
-    dispatch_send: Launcher
-    dispatch_send_quantized: Launcher
-    dispatch_receive: Launcher
-    combine_send: Launcher
-    combine_receive: Launcher
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+    dispatch: Launcher
+    dispatch_quantized: Launcher
+    combine: Launcher
 
 
 def _placement_table(placed: ExpertMap) -> list[int]:
@@ -81,42 +86,31 @@ class CudaBackend(Backend):
         self._window = open_window(team, self._layout.size)
         self.regions = self._layout.views(self._window.memory)
         self.rank_buffers = RankBuffers.of_window(self.regions)
-        self._own_y = self.rank_buffers.y.data_ptr()
-        link = team.together(lambda: self._make_link(plan.signals))
+        most_shares = max(launch.blocks for launch in plan.launches())
+        self._link = team.together(lambda: self._make_link(most_shares))
 
-        def bind(launch: Launch, blocks: int | None = None) -> Launcher:
+        def bind(launch: Launch) -> Launcher:
             (kernel,) = load_kernels([launch.source], device)
-            return functools.partial(kernel.launch, blocks or launch.blocks, launch.threads, link)
+            return kernel.bind(launch.blocks, launch.threads)
 
         def bind_layout(launches: LayoutPlan) -> _Kernels:
-            return _Kernels(
-                bind(launches.dispatch_send, max(2, launches.dispatch_send.blocks)),
-                bind(
-                    launches.dispatch_send_quantized,
-                    max(2, launches.dispatch_send_quantized.blocks),
-                ),
-                bind(launches.dispatch_receive),
-                bind(launches.combine_send),
-                bind(launches.combine_receive),
-            )
+            return _Kernels(*map(bind, vars(launches).values()))
 
         self._by_expert, self._by_rank = bind_layout(plan.expert), bind_layout(plan.rank)
         self._gate = bind(plan.gate)
-        flags = plan.signals * team.size
-        self._signal_only = bind(plan.rank.combine_send, -(-flags // plan.gate.threads))
         # Waiting blocks that fill the GPU could keep another exchange's sends off it. So beside
         # another exchange, one small block does the waiting ahead of each kernel.
         self._gated = False
         _open_backends.add(self)
         self._update_gating()
 
-    def _make_link(self, signals: int) -> bytes:
+    def _make_link(self, most_shares: int) -> bytes:
         config, team = self._config, self._team
         placed = map_experts(config, team.size)
         pairs = config.max_tokens * pairs_per_token(config)
         zeros = functools.partial(torch.zeros, device=team.device)
-        self._state = zeros(_PROGRESS + MAX_SIGNALS, dtype=torch.int64)
-        self._state[_PROGRESS:] = FIRST_STEP << 1
+        self._state = zeros(STATE_WORDS, dtype=torch.int64)
+        self._state[PROGRESS] = FIRST_STEP << 1
         self.expert_load = zeros(config.num_experts, dtype=torch.int64)
         # Kernels report a failure into pinned memory, so that calls see it without synchronising.
         self._pinned = torch.zeros(2, dtype=torch.int64, device="cpu", pin_memory=True)
@@ -141,7 +135,7 @@ class CudaBackend(Backend):
             int(self._timeout * 1e9),
             team.rank,
             len(placed.experts_of_rank[team.rank]),
-            signals,
+            most_shares,
             0,
         )
 
@@ -149,6 +143,61 @@ class CudaBackend(Backend):
         neighbours = [other for other in _open_backends if other._team.device == self._team.device]
         for backend in neighbours:
             backend._gated = len(neighbours) > 1
+
+    def dispatch(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor | None,
+        active: Tensor | None,
+        scales: Tensor | None,
+        buffers: ExpertBuffers | None,
+        halves: int = _BOTH,
+    ) -> None:
+        if self._gated and halves == _BOTH:
+            return super().dispatch(x, ids, weights, active, scales, buffers)
+        kernels = self._by_rank if buffers is None else self._by_expert
+        (kernels.dispatch if scales is None else kernels.dispatch_quantized)(
+            True,
+            self._link,
+            halves,
+            x.data_ptr(),
+            ids.data_ptr(),
+            0 if weights is None else weights.data_ptr(),
+            0 if active is None else active.data_ptr(),
+            0 if scales is None else scales.data_ptr(),
+            x.shape[0],
+            ids.dtype is torch.int64,
+            active is not None and active.dim() == 2,
+            b"" if buffers is None else buffers.packed,
+        )
+
+    def combine(
+        self,
+        y: Tensor,
+        out: Tensor,
+        weights: Tensor | None,
+        shared: Tensor | None,
+        buffers: ExpertBuffers | None,
+        halves: int = _BOTH,
+    ) -> None:
+        if self._gated and halves == _BOTH:
+            return super().combine(y, out, weights, shared, buffers)
+        (self._by_rank if buffers is None else self._by_expert).combine(
+            True,
+            self._link,
+            halves,
+            y.data_ptr(),
+            out.data_ptr(),
+            0 if weights is None else weights.data_ptr(),
+            0 if shared is None else shared.data_ptr(),
+            out.shape[0],
+            0 if shared is None else shared.shape[0],
+        )
+
+    def _pass_gate(self, call: int) -> None:
+        if self._gated:
+            self._gate(True, self._link, call)
 
     def send_dispatch(
         self,
@@ -159,50 +208,15 @@ class CudaBackend(Backend):
         scales: Tensor | None,
         buffers: ExpertBuffers | None,
     ) -> None:
-        kernels = self._by_rank if buffers is None else self._by_expert
-        if self._gated:
-            self._gate(_RELEASE, overlap=True)
-        (kernels.dispatch_send if scales is None else kernels.dispatch_send_quantized)(
-            x.data_ptr(),
-            ids.data_ptr(),
-            _address(weights),
-            _address(active),
-            _address(scales),
-            x.shape[0],
-            ids.dtype == torch.int64,
-            active is not None and active.dim() == 2,
-            overlap=True,
-        )
+        self._pass_gate(_RELEASE)
+        self.dispatch(x, ids, weights, active, scales, buffers, _SENDING)
 
-    def _pass_gate(self, call: int, buffers: ExpertBuffers | None, adjacent: bool) -> bool:
-        """Whether the receiving kernel may overlap the one before it."""
-        if self._gated:
-            self._gate(call + (buffers is not None), overlap=adjacent)
-        return self._gated or adjacent
-
-    def receive_dispatch(self, buffers: ExpertBuffers | None, adjacent: bool) -> None:
-        overlap = self._pass_gate(_DISPATCH, buffers, adjacent)
-        if buffers is None:
-            self._by_rank.dispatch_receive(0, 0, 0, 0, 0, 0, overlap=overlap)
-            return
-        self._by_expert.dispatch_receive(
-            buffers.expand_x.data_ptr(),
-            buffers.scales.data_ptr(),
-            buffers.assist_info.data_ptr(),
-            buffers.expert_token_nums.data_ptr(),
-            buffers.recv_count.data_ptr(),
-            buffers.expand_x.shape[0],
-            overlap=overlap,
-        )
+    def receive_dispatch(self, buffers: ExpertBuffers | None) -> None:
+        self._pass_gate(_DISPATCH + (buffers is not None))
+        self.dispatch(_UNUSED, _UNUSED, None, None, None, buffers, _RECEIVING)
 
     def send_combine(self, y: Tensor, buffers: ExpertBuffers | None) -> None:
-        address = y.data_ptr()
-        if buffers is not None:
-            self._by_expert.combine_send(address, True, overlap=True)
-        elif address == self._own_y:
-            self._signal_only(address, False, overlap=True)
-        else:
-            self._by_rank.combine_send(address, True, overlap=True)
+        self.combine(y, _UNUSED, None, None, buffers, _SENDING)
 
     def receive_combine(
         self,
@@ -210,46 +224,69 @@ class CudaBackend(Backend):
         weights: Tensor | None,
         shared: Tensor | None,
         buffers: ExpertBuffers | None,
-        adjacent: bool,
     ) -> None:
-        overlap = self._pass_gate(_COMBINE, buffers, adjacent)
-        (self._by_rank if buffers is None else self._by_expert).combine_receive(
-            out.data_ptr(),
-            _address(weights),
-            _address(shared),
-            out.shape[0],
-            0 if shared is None else shared.shape[0],
-            overlap=overlap,
-        )
+        self._pass_gate(_COMBINE + (buffers is not None))
+        self.combine(_UNUSED, out, weights, shared, buffers, _RECEIVING)
 
     def raise_if_failed(self) -> None:
         if word := self._failure.value:
             culprits = [rank for rank in range(self._team.size) if word >> rank & 1]
             raise peer_error(dict.fromkeys(culprits, Fault(word >> 32)), self._timeout)
 
+    def _drain(self, give_up: Callable[[], bool]) -> bool:
+        """Whether the device ran out of work before `give_up()`.
+
+        A plain synchronise would never return behind a collective that waits for a dead rank.
+        """
+        drained: Future[None] = Future()
+
+        def synchronize() -> None:
+            try:
+                torch.cuda.synchronize(self._team.device)
+                drained.set_result(None)
+            except RuntimeError as error:
+                drained.set_exception(error)
+
+        threading.Thread(target=synchronize, daemon=True).start()
+        while not wait([drained], timeout=0.05).done:
+            if give_up():
+                return False
+        drained.result()
+        return True
+
     def check(self) -> None:
-        torch.cuda.synchronize(self._team.device)
+        self._drain(give_up=lambda: bool(self._failure.value))
         self.raise_if_failed()
-        found, value, token, k = self._state[_BAD_ID].tolist()
+        found, value, token, k = self._state[BAD_ID].tolist()
         if found:
-            self._state[_BAD_ID] = 0
+            self._state[BAD_ID] = 0
             raise bad_id_error(value, token, k, self._config.num_experts)
 
     def close(self, by_exception: bool) -> None:
+        start = time.monotonic()
+
+        def overdue() -> bool:
+            failing = by_exception or self._failure.value
+            return time.monotonic() - start > _GRACE + (0 if failing else self._timeout)
+
+        drained = False
         try:
             with torch.cuda.device(self._team.device):
                 if by_exception:
                     self._tell_peers(Fault.RAISED)  # which also ends this rank's own waits
-                torch.cuda.synchronize()
-                if not by_exception:
+                drained = self._drain(overdue)
+                if drained and not by_exception:
                     self._tell_peers(Fault.CLOSED)
-        except RuntimeError:
+        except (RuntimeError, Error):
             if not by_exception:  # otherwise the error on its way out is the one to show
                 raise
         finally:
             _open_backends.discard(self)
             self._update_gating()
-            self._window.release()
+            if drained:
+                self._window.release()
+            else:
+                _leaked.append(self)
 
     def _tell_peers(self, fault: Fault) -> None:
         if self._failure.value:

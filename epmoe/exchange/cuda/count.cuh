@@ -1,5 +1,5 @@
-// The count phase, in one block beside those that send rows. It tells each rank how many pairs
-// each of its experts gets from this source, and each pair's place among them.
+// Dispatch's count phase, a share of its own beside those that send rows. It tells each rank how
+// many pairs each of its experts gets from this source, and each pair's place among them.
 #pragma once
 #include "pairs.cuh"
 

@@ -4,13 +4,13 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     gate(const __grid_constant__ Link link, int call) {
-  if (call == RELEASE) wait_for_previous_kernel();
+  __shared__ int tokens_of[WORLD];
+  wait_for_previous_kernel();
   Step step = current_step(link);
-  int tokens;
   if (call == RELEASE) {
     release_if_uncombined(link, step);
-  } else if (!wait_for_all(link, step, call, tokens)) {
-    wait_for_previous_kernel();
+  } else {
+    wait_for_all(link, step, call, tokens_of);
   }
   let_next_kernel_start();
 }

@@ -4,17 +4,30 @@
 
 constexpr int WARPS = THREADS / 32;
 
+// One counter hands out an item every 1.5 ns, too few for a whole GPU. So each serves a part of
+// the blocks, and has a cache line to itself.
+struct ItemCounters {
+  static constexpr u32 MOST = 8;
+  u32 next[MOST][32];
+
+  static DEVICE u32 used(u32 blocks) { return blocks >= 64 ? MOST : 1; }
+  DEVICE void reset() {
+    if (threadIdx.x < MOST) next[threadIdx.x][0] = 0;
+  }
+};
+
 struct State {
   u64 failure;  // the first notice that ended this exchange, or 0
   u64 bad_id_found;
   i64 bad_id, bad_token, bad_k;
   int tokens_of[MAX_RANKS];  // each source's T in the latest dispatch
-  u32 ticket, unused32;
-  u64 unused[6];
+  u32 claims;
   // The next step, shifted left, and whether the last one was a dispatch. Each block has a copy,
   // so a block that advances its own cannot disturb one that has not started yet.
-  u64 progress[MAX_SIGNALS];
+  alignas(128) u64 progress[MAX_SIGNALS];
+  ItemCounters sending, receiving;
 };
+static_assert(sizeof(State) == 8 * STATE_WORDS);
 
 // Where one of this rank's tokens went.
 struct Route {
@@ -46,7 +59,7 @@ struct Link {
   const Placement* placement;
   u64* expert_load;
   u64 timeout_ns;
-  int rank, local_experts, signals, unused;
+  int rank, local_experts, most_shares, unused;
 
   template <class T> DEVICE T* region(int owner, u64 offset) const {
     return reinterpret_cast<T*>(windows[owner] + offset);

@@ -18,18 +18,26 @@ from epmoe.jit import KernelSource, dtype_name
 from epmoe.placement import map_experts
 from epmoe.window.layout import MAX_SIGNALS, WindowLayout
 
-# `Link` in link.cuh: windows, six pointers, the timeout, this rank, its experts, its signals.
+# `Link` in link.cuh: windows, six pointers, the timeout, this rank, its experts, the most shares.
 LINK_FORMAT = f"{MAX_RANKS}P6PQ4i"
 _LINK = f"{8 * (MAX_RANKS + 9)}s"
+# `State` in link.cuh, as int64 words.
+BAD_ID = slice(1, 5)
+PROGRESS = slice(16, 16 + MAX_SIGNALS)
+STATE_WORDS = PROGRESS.stop + 256
+
 _PARAMETERS = {
-    "dispatch_send": (_LINK, "5P3i"),
-    "dispatch_receive": (_LINK, "5Pq"),
-    "combine_send": (_LINK, "P", "i"),
-    "combine_receive": (_LINK, "3P2i"),
+    "dispatch": (_LINK, "i", "5P3i", "48s"),
+    "combine": (_LINK, "i", "4P2i"),
     "gate": (_LINK, "i"),
 }
-THREADS = 512
-TUNE: dict[str, int] = {}
+_QUANTIZATIONS = {None: 0, "fp8": 1, "int8": 2}  # `Quantization` in quantize.cuh
+# A whole SM at 72 registers a thread, which the fp32 sums need.
+_SM_THREADS = 896
+# Up to this many arriving bytes per SM, latency counts for more than bytes in flight. Blocks then
+# take half an SM, so that the next kernel is already resident in the other half.
+_SMALL_BATCH_BYTES = 512 << 10
+_PIECE_BYTES = 512  # what a warp moves with one instruction
 
 
 @dataclass(frozen=True)
@@ -41,11 +49,9 @@ class Launch:
 
 @dataclass(frozen=True)
 class LayoutPlan:
-    dispatch_send: Launch
-    dispatch_send_quantized: Launch  # of rows that arrive with their scales
-    dispatch_receive: Launch
-    combine_send: Launch
-    combine_receive: Launch
+    dispatch: Launch
+    dispatch_quantized: Launch  # of rows that arrive with their scales
+    combine: Launch
 
 
 @dataclass(frozen=True)
@@ -53,10 +59,9 @@ class Plan:
     expert: LayoutPlan
     rank: LayoutPlan
     gate: Launch
-    signals: int
 
     def launches(self) -> list[Launch]:
-        return [self.gate, *vars(self.expert).values(), *vars(self.rank).values()]
+        return [*vars(self.expert).values(), *vars(self.rank).values(), self.gate]
 
 
 def _constants(config: MoEConfig, world_size: int) -> dict[str, int | str]:
@@ -80,57 +85,68 @@ def _constants(config: MoEConfig, world_size: int) -> dict[str, int | str]:
         "PAYLOAD_BYTES": payload_dtype(config).itemsize,
         "SCALES": scales_per_row(config),
         "FP8_GROUP": FP8_GROUP,
-        "TICKET": TUNE.get("ticket", 0),
+        "STATE_WORDS": STATE_WORDS,
         **{f"{name.upper()}_OFFSET": f"{region.offset}ull" for name, region in regions.items()},
         **{f"FAULT_{fault.name}": fault.value for fault in Fault},
     }
 
 
-def make_plan(config: MoEConfig, world_size: int, sms: int) -> Plan:
-    """The same on every rank: a rank waits for as many signals as it sends."""
-    common = _constants(config, world_size)
-    threads = TUNE.get("threads", THREADS)
-    warps = threads // 32
-    value_bytes, payload_bytes = config.dtype.itemsize, payload_dtype(config).itemsize
+@dataclass(frozen=True)
+class _Half:
+    """How a sending or receiving half cuts its rows into items of `unroll` pieces."""
 
-    def launch(name: str, rows: int, itemsize: int, widest: int, **constants: int) -> Launch:
-        """A warp moves `unroll` times 512 bytes at once: no more than keeps all warps busy."""
-        pieces = -(-config.hidden * itemsize // 512)
-        unroll = 1
-        while unroll < min(widest, pieces) and rows * -(-pieces // unroll) > sms * warps:
+    unroll: int
+    items: int
+
+    @classmethod
+    def cut(cls, rows: int, row_bytes: int, sms: int, most: int = 4) -> "_Half":
+        """Items as long as they can be while 16 warps of every SM still get one."""
+        pieces, unroll = -(-row_bytes // _PIECE_BYTES), 1
+        while unroll < min(most, pieces) and rows * -(-pieces // unroll) > 16 * sms:
             unroll *= 2
-        unroll = TUNE.get(f"{name}_unroll", unroll)
-        items = rows * -(-pieces // unroll)
-        per_sm = TUNE.get(f"{name}_per_sm", 1024 // threads if items > 2 * sms * warps else 1)
-        blocks = max(1, min(sms * per_sm, -(-items // TUNE.get("spread", 4)), MAX_SIGNALS))
-        batch = TUNE.get(f"{name}_batch", max(1, (8 if name == "combine_receive" else 4) // unroll))
-        constants |= {"UNROLL": unroll, "THREADS": threads, "BATCH": batch}
-        constants |= {"RESIDENT": TUNE.get("resident", 1024) // threads}
-        path = Path(__file__).with_name(f"{name}.cu")
-        source = KernelSource(path, name, common | constants, _PARAMETERS[name])
-        return Launch(source, blocks, threads)
+        return cls(unroll, rows * -(-pieces // unroll))
 
+
+def make_plan(config: MoEConfig, world_size: int, sms: int) -> Plan:
     own, arriving = config.max_tokens, config.max_tokens * world_size
+    value_row = config.hidden * config.dtype.itemsize
+    payload_row = config.hidden * payload_dtype(config).itemsize
+    resident = 2 if arriving * value_row <= sms * _SMALL_BATCH_BYTES else 1
+    threads = _SM_THREADS // resident
+    common = _constants(config, world_size) | {"THREADS": threads, "RESIDENT": resident}
 
-    def layout_plan(expert: bool) -> LayoutPlan:
-        flags = {"EXPERT_LAYOUT": expert}
-        push = flags | {"PUSH": expert and config.combine == "exact"}
-        quantize = {None: 0, "fp8": 1, "int8": 2}[config.quantize]
-        receive = launch("dispatch_receive", arriving, payload_bytes, 4, **flags)
-        if not expert:  # it only waits, and masks the unused rows
-            needed = -(-arriving * pairs_per_token(config) // (16 * threads))
-            receive = replace(receive, blocks=min(sms, needed))
-        return LayoutPlan(
-            launch("dispatch_send", own, value_bytes, 4, QUANTIZE=quantize, **flags),
-            launch("dispatch_send", own, payload_bytes, 4, QUANTIZE=0, **flags),
-            receive,
-            launch("combine_send", arriving, value_bytes, 4, **push),
-            launch("combine_receive", own, value_bytes, 2, **push),
+    def launch(name: str, blocks: int, **constants: int) -> Launch:
+        path = Path(__file__).with_name(f"{name}.cu")
+        return Launch(
+            KernelSource(path, name, common | constants, _PARAMETERS[name]), blocks, threads
         )
 
-    expert, rank = layout_plan(True), layout_plan(False)
-    signals = max(2, expert.dispatch_send.blocks, expert.combine_send.blocks)
-    return Plan(expert, rank, launch("gate", 1, 1, 1), signals)
+    def step(name: str, send: _Half, receive: _Half, **constants: int) -> Launch:
+        # At least two blocks, as dispatch counts in a share of its own.
+        blocks = max(2, min(sms, -(-max(send.items, receive.items) // 4), MAX_SIGNALS))
+        return launch(
+            name, blocks, SEND_UNROLL=send.unroll, RECEIVE_UNROLL=receive.unroll, **constants
+        )
+
+    def layout_plan(expert: bool) -> LayoutPlan:
+        expand = _Half.cut(arriving if expert else 0, payload_row, sms)
+
+        def dispatch(row_bytes: int, quantize: str | None) -> Launch:
+            send, kind = _Half.cut(own, row_bytes, sms), _QUANTIZATIONS[quantize]
+            return step("dispatch", send, expand, QUANTIZE=kind, EXPERT_LAYOUT=expert)
+
+        combine = step(
+            "combine",
+            _Half.cut(arriving, value_row, sms),
+            _Half.cut(own, value_row, sms, most=2),
+            PUSH=expert and config.combine == "exact",
+            EXPERT_LAYOUT=expert,
+        )
+        return LayoutPlan(
+            dispatch(value_row, config.quantize), dispatch(payload_row, None), combine
+        )
+
+    return Plan(layout_plan(True), layout_plan(False), launch("gate", 1))
 
 
 def example_sources(arch: str) -> list[KernelSource]:

@@ -43,8 +43,8 @@ DEVICE u32 to_e4m3(float value) {
 
 DEVICE u32 to_int8(float value) { return max(-127, min(127, __float2int_rn(value))) & 0xff; }
 
-template <int KIND> struct QuantizedSegment {
-  using Source = Segment<VALUE_VECTORS>;
+template <int KIND, int UNROLL> struct QuantizedSegment {
+  using Source = Segment<VALUE_VECTORS, UNROLL>;
   struct alignas(LANE_VALUES) Bytes {
     u32 words[LANE_VALUES / 4];
   };

@@ -6,7 +6,7 @@
 constexpr int VALUE_VECTORS = HIDDEN * sizeof(VALUE) / 16;  // in a row of the config's dtype
 constexpr int PAYLOAD_VECTORS = HIDDEN * PAYLOAD_BYTES / 16;  // in a row as dispatch moves it
 
-template <int VECTORS> struct Segment {
+template <int VECTORS, int UNROLL> struct Segment {
   static constexpr u32 PER_ROW = (VECTORS + 32 * UNROLL - 1) / (32 * UNROLL);
   uint4 vectors[UNROLL];
 
@@ -19,60 +19,83 @@ template <int VECTORS> struct Segment {
     const uint4* first = row + position(segment, 0);
 #pragma unroll
     for (int u = 0; u < UNROLL; ++u)
-      vectors[u] = inside(segment, u) ? load_streaming(first + 32 * u) : make_uint4(0, 0, 0, 0);
+      vectors[u] = inside(segment, u) ? load_vector(first + 32 * u) : make_uint4(0, 0, 0, 0);
   }
 
   DEVICE void store(uint4* row, int segment) const {
     uint4* first = row + position(segment, 0);
 #pragma unroll
     for (int u = 0; u < UNROLL; ++u)
-      if (inside(segment, u)) store_streaming(first + 32 * u, vectors[u]);
+      if (inside(segment, u)) store_vector(first + 32 * u, vectors[u]);
   }
 };
 
-// Neighbouring items go to different blocks, so that a few items still reach every SM.
-DEVICE u32 first_item(u32 blocks) { return warp_id() * blocks + blockIdx.x; }
-
 // A segment's fp32 sum: it starts from zero, and multiplies and adds in separate roundings.
-struct Sum {
+template <int UNROLL> struct Sum {
+  using Part = Segment<VALUE_VECTORS, UNROLL>;
   float values[UNROLL][VECTOR_VALUES<VALUE>] = {};
 
-  // Adds the `row` of each lane in `lanes`, lowest first, with BATCH rows in flight.
-  template <bool WEIGHTED> DEVICE void add(u32 lanes, const uint4* row, float weight, int segment) {
+  // Adds `row_of(lane)` for each bit of `lanes`, lowest first, with BATCH rows in flight. Each
+  // lane holds its own weight.
+  template <bool WEIGHTED, int BATCH, class RowOf>
+  DEVICE void add_rows(u32 lanes, RowOf row_of, float weight, int segment) {
     while (lanes) {
-      Segment<VALUE_VECTORS> parts[BATCH];
+      Part parts[BATCH];
       u32 loading = lanes;
 #pragma unroll
       for (int b = 0; b < BATCH; ++b) {
         if (!loading) break;
-        const u64 address = __shfl_sync(ALL_LANES, u64(row), take_lowest(loading));
-        parts[b].load(reinterpret_cast<const uint4*>(address), segment);
+        parts[b].load(row_of(take_lowest(loading)), segment);
       }
 #pragma unroll
       for (int b = 0; b < BATCH; ++b) {
         if (!lanes) break;
         const int lane = take_lowest(lanes);
-        add<WEIGHTED>(parts[b], WEIGHTED ? __shfl_sync(ALL_LANES, weight, lane) : 1.f);
+        add(parts[b], WEIGHTED ? __shfl_sync(ALL_LANES, weight, lane) : 1.f);
       }
     }
   }
 
-  template <bool WEIGHTED> DEVICE void add(const Segment<VALUE_VECTORS>& part, float weight) {
+  DEVICE void add(const Part& part, float weight) {
 #pragma unroll
     for (int u = 0; u < UNROLL; ++u) {
       float terms[VECTOR_VALUES<VALUE>];
       unpack<VALUE>(part.vectors[u], terms);
 #pragma unroll
       for (int i = 0; i < VECTOR_VALUES<VALUE>; ++i)
-        values[u][i] = __fadd_rn(values[u][i], WEIGHTED ? __fmul_rn(terms[i], weight) : terms[i]);
+        values[u][i] = __fadd_rn(values[u][i], __fmul_rn(terms[i], weight));
     }
   }
 
   DEVICE void store(uint4* row, int segment) const {
-    Segment<VALUE_VECTORS> rounded;
+    Part rounded;
 #pragma unroll
     for (int u = 0; u < UNROLL; ++u) rounded.vectors[u] = pack<VALUE>(values[u]);
     rounded.store(row, segment);
+  }
+};
+
+// The items that one warp works on. The first two are fixed, and spread a few items over every
+// SM. The rest come from a counter, an item ahead of need, because SMs differ in bandwidth. No
+// result depends on which warp takes an item.
+struct Items {
+  u32 current, upcoming, count, shares;
+  u32 counter;  // which of them
+
+  DEVICE Items(u32 count, u32 share, u32 shares)
+      : current(warp_id() * shares + share), upcoming(0), count(count), shares(shares),
+        counter(share % ItemCounters::used(shares)) {}
+
+  DEVICE bool left() const { return current < count; }
+
+  // Moves on, and returns the item that was current.
+  DEVICE u32 take(ItemCounters& counters) {
+    const u32 item = current, warps = shares * WARPS;
+    const u32 counted = __shfl_sync(ALL_LANES, upcoming, 0) * ItemCounters::used(shares) + counter;
+    current = item < warps ? item + warps : 2 * warps + counted;
+    if (lane_id() == 0 && left() && 2 * warps < count)
+      upcoming = atomicInc(counters.next[counter], ~0u);
+    return item;
   }
 };
 
@@ -101,10 +124,11 @@ struct Arrivals {
   }
 };
 
-// Sets every bit: NaN in each float type, and -1 in an id.
-template <class Word> DEVICE void poison(Word* words, u64 count) {
+// Sets every bit: NaN in each float type, and -1 in an id. The grid shares the work where the
+// exchange had `failed_before`. Otherwise other blocks may have succeeded, so each does it all.
+template <class Word> DEVICE void poison(Word* words, u64 count, bool failed_before) {
   Word ones;
   memset(&ones, 0xff, sizeof ones);
-  for (u64 i = blockIdx.x * THREADS + threadIdx.x; i < count; i += gridDim.x * THREADS)
-    words[i] = ones;
+  const u32 first = failed_before ? blockIdx.x : 0, blocks = failed_before ? gridDim.x : 1;
+  for (u64 i = first * THREADS + threadIdx.x; i < count; i += blocks * THREADS) words[i] = ones;
 }

@@ -50,6 +50,22 @@ DEVICE u64 load_relaxed_system(const u64* address) {
   return value;
 }
 
+// 16 bytes of global memory, in program order.
+DEVICE uint4 load_vector(const uint4* address) {
+  uint4 v;
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(address)
+               : "memory");
+  return v;
+}
+
+DEVICE void store_vector(uint4* address, uint4 v) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address),
+               "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+               : "memory");
+}
+
 // 16 bytes that are touched once, so they stay out of L1.
 DEVICE uint4 load_streaming(const uint4* address) {
   uint4 v;

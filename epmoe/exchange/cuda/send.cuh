@@ -1,11 +1,12 @@
-// Dispatch's send and count phases. A token is read once, and put once into the window of each
-// rank that serves one of its pairs, at a slot that is known beforehand.
-#include "count.cuh"
+// Dispatch's send phase. A token is read once, and put once into the window of each rank that
+// serves one of its pairs, at a slot that is known beforehand.
+#pragma once
+#include "pairs.cuh"
 #include "quantize.cuh"
 #include "step.cuh"
 
 constexpr int INPUT_VECTORS = QUANTIZE ? VALUE_VECTORS : PAYLOAD_VECTORS;
-using Input = Segment<INPUT_VECTORS>;
+using Input = Segment<INPUT_VECTORS, SEND_UNROLL>;
 // int8 needs the peak of a whole row, so there a warp takes all of a row's segments in turn.
 constexpr u32 RUN = QUANTIZE == TO_INT8 ? Input::PER_ROW : 1;
 
@@ -55,7 +56,7 @@ DEVICE void put_row(const Link& link, const DispatchInput& in, const Item& item,
                     float peak) {
   const u64 slot = link.rank * MAX_TOKENS + item.token;
 #if QUANTIZE
-  const QuantizedSegment<QUANTIZE> quantized(item.input, peak);
+  const QuantizedSegment<QUANTIZE, SEND_UNROLL> quantized(item.input, peak);
 #endif
   while (ranks) {
     const int rank = take_lowest(ranks);
@@ -71,37 +72,29 @@ DEVICE void put_row(const Link& link, const DispatchInput& in, const Item& item,
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    dispatch_send(const __grid_constant__ Link link, const __grid_constant__ DispatchInput in) {
-  wait_for_previous_kernel();
-  let_next_kernel_start();
-  Step step = current_step(link);
-  const u32 senders = gridDim.x - EXPERT_LAYOUT;
+DEVICE u32 items_to_send(const DispatchInput& in) { return in.tokens * (Input::PER_ROW / RUN); }
 
-  if (blockIdx.x == senders) {
-#if EXPERT_LAYOUT
-    __shared__ Counter counter;
-    counter.tally(link, in);
-    release_if_uncombined(link, step);
-    counter.put(link, in, step.failed);
-#endif
-  } else {
-    u32 number = first_item(senders) * RUN;
-    Item item;
-    item.load(in, number);  // in flight together with the step
-    release_if_uncombined(link, step);
-    float peak = 0;
-    while (item.token < in.tokens && !step.failed) {
-      const Destination to = locate(link, item.choice, item.token, lane_id(), ALL_LANES);
-      const u32 ranks = __reduce_or_sync(ALL_LANES, to.rank < 0 ? 0 : 1u << to.rank);
-      if (QUANTIZE == TO_INT8 && item.segment == 0)
-        peak = row_peak(in.x + u64(item.token) * INPUT_VECTORS);
-      put_row(link, in, item, ranks, peak);
-      put_pairs(link, item, to, ranks);
-      if (item.segment == Input::PER_ROW - 1) remember(link, item, to, ranks);
-      if (++number % RUN == 0) number += (senders * WARPS - 1) * RUN;
-      item.load(in, number);
+// The ranks in `skipped` get the pairs, but not the rows.
+DEVICE void send_rows(const Link& link, const DispatchInput& in, Step& step, u32 share, u32 shares,
+                      u32 skipped) {
+  Items items(items_to_send(in), share, shares);
+  u32 number = items.current * RUN;
+  Item item;
+  item.load(in, number);  // in flight together with the step
+  release_if_uncombined(link, step);
+  float peak = 0;
+  while (items.left() && !step.failed) {
+    const Destination to = locate(link, item.choice, item.token, lane_id(), ALL_LANES);
+    const u32 ranks = __reduce_or_sync(ALL_LANES, to.rank < 0 ? 0 : 1u << to.rank);
+    if (QUANTIZE == TO_INT8 && item.segment == 0)
+      peak = row_peak(in.x + u64(item.token) * INPUT_VECTORS);
+    put_row(link, in, item, ranks & ~skipped, peak);
+    put_pairs(link, item, to, ranks);
+    if (item.segment == Input::PER_ROW - 1) remember(link, item, to, ranks);
+    if (++number % RUN == 0) {
+      items.take(link.state->sending);
+      number = items.current * RUN;
     }
+    item.load(in, number);
   }
-  signal_all(link, step, DISPATCH + EXPERT_LAYOUT, in.tokens);
 }

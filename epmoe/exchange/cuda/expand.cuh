@@ -1,21 +1,21 @@
-// Dispatch's cumsum and receive phases. It may start while the sending kernel still runs: that
-// kernel's own signals are among those it waits for.
+// Dispatch's cumsum and receive phases.
+#pragma once
 #include "rows.cuh"
-#include "step.cuh"
 
 struct DispatchOutput {
   uint4* expand_x;
-  float* scales;
   int* assist_info;
   int* expert_token_nums;
   int* recv_count;
+  float* scales;
   i64 capacity;  // rows
 };
 
-using Payload = Segment<PAYLOAD_VECTORS>;
+using Payload = Segment<PAYLOAD_VECTORS, RECEIVE_UNROLL>;
+using FirstRows = int[WORLD][MOST_LOCAL];
 
 // By one warp: the first row of each (local expert, source).
-DEVICE void cumsum(const Link& link, const DispatchOutput& out, int (*first_row)[MOST_LOCAL]) {
+DEVICE void cumsum(const Link& link, const DispatchOutput& out, FirstRows& first_row) {
   const int* counts = link.region<int>(link.rank, COUNTS_OFFSET);
   int rows = 0;
 #pragma unroll 2
@@ -51,34 +51,38 @@ struct Pairs {
   u32 slot;
   int expert, position;
 
-  DEVICE void load(const Link& link, const Arrivals& arrivals, u32 item) {
+  DEVICE void load(const Link& link, const Arrivals& arrivals, const Items& items) {
     expert = -1;
-    if (item >= arrivals.count * Payload::PER_ROW) return;
-    slot = arrivals.slot(item / Payload::PER_ROW);
+    if (!items.left()) return;
+    slot = arrivals.slot(items.current / Payload::PER_ROW);
     if (lane_id() >= PAIRS) return;
     expert = link.region<int>(link.rank, IDS_OFFSET)[slot * PAIRS + lane_id()];
     position = link.region<int>(link.rank, POSITIONS_OFFSET)[slot * PAIRS + lane_id()];
   }
 };
 
-DEVICE void expand(const Link& link, const DispatchOutput& out, const int* tokens_of) {
-  __shared__ int first_row[WORLD][MOST_LOCAL];
+// `own_rows`, where given, stands in for this rank's part of the window.
+DEVICE void expand(const Link& link, const DispatchOutput& out, const uint4* own_rows,
+                   const int* tokens_of, FirstRows& first_row) {
   const Arrivals arrivals(link, tokens_of);
-  const u32 stride = gridDim.x * WARPS;
-  u32 item = first_item(gridDim.x);
+  Items items(arrivals.count * Payload::PER_ROW, blockIdx.x, gridDim.x);
   Pairs next;
-  next.load(link, arrivals, item);
+  next.load(link, arrivals, items);
   if (warp_id() == WARPS - 1) cumsum(link, out, first_row);
   __syncthreads();
 
-  for (; item < arrivals.count * Payload::PER_ROW; item += stride) {
+  while (items.left()) {
+    const u32 item = items.take(link.state->receiving);
     const Pairs pairs = next;
     const int segment = item % Payload::PER_ROW, source = pairs.slot / MAX_TOKENS;
     u32 served = __ballot_sync(ALL_LANES, pairs.expert >= 0);
     Payload payload;
-    const uint4* rows = link.region<uint4>(link.rank, ROWS_OFFSET);
-    if (served) payload.load(rows + u64(pairs.slot) * PAYLOAD_VECTORS, segment);
-    next.load(link, arrivals, item + stride);
+    const uint4* from =
+        own_rows && source == link.rank
+            ? own_rows + u64(pairs.slot % MAX_TOKENS) * PAYLOAD_VECTORS
+            : link.region<uint4>(link.rank, ROWS_OFFSET) + u64(pairs.slot) * PAYLOAD_VECTORS;
+    if (served) payload.load(from, segment);
+    next.load(link, arrivals, items);
 
     const int row = pairs.expert < 0 ? -1 : first_row[source][pairs.expert] + pairs.position;
     if (segment == 0 && lane_id() < PAIRS) {
@@ -102,7 +106,8 @@ DEVICE void expand(const Link& link, const DispatchOutput& out, const int* token
 DEVICE void mask_unused_rows(const Link& link, const int* tokens_of) {
 #pragma unroll
   for (int source = 0; source < WORLD; ++source) {
-    u32 pair = (source * MAX_TOKENS + tokens_of[source]) * PAIRS + blockIdx.x * THREADS + threadIdx.x;
+    const u32 first = (source * MAX_TOKENS + tokens_of[source]) * PAIRS;
+    u32 pair = first + blockIdx.x * THREADS + threadIdx.x;
     for (; pair < (source + 1) * MAX_TOKENS * PAIRS; pair += gridDim.x * THREADS) {
       link.region<int>(link.rank, IDS_OFFSET)[pair] = -1;
       link.region<float>(link.rank, WEIGHTS_OFFSET)[pair] = 0.f;
@@ -110,38 +115,18 @@ DEVICE void mask_unused_rows(const Link& link, const int* tokens_of) {
   }
 }
 
-DEVICE void poison_results(const Link& link, const DispatchOutput& out) {
+DEVICE void poison_results(const Link& link, const DispatchOutput& out, bool failed_before) {
   if (EXPERT_LAYOUT) {
-    poison(out.expand_x, out.capacity * PAYLOAD_VECTORS);
-    poison(out.scales, out.capacity * SCALES);
-    poison(out.assist_info, out.capacity * 3);
+    poison(out.expand_x, out.capacity * PAYLOAD_VECTORS, failed_before);
+    poison(out.scales, out.capacity * SCALES, failed_before);
+    poison(out.assist_info, out.capacity * 3, failed_before);
     for (int i = threadIdx.x; i < link.local_experts; i += THREADS) out.expert_token_nums[i] = 0;
     *out.recv_count = 0;
   } else {
     constexpr u64 ROWS = WORLD * MAX_TOKENS;
-    poison(link.region<uint4>(link.rank, ROWS_OFFSET), ROWS * PAYLOAD_VECTORS);
-    poison(link.region<float>(link.rank, SCALES_OFFSET), ROWS * SCALES);
-    poison(link.region<int>(link.rank, IDS_OFFSET), ROWS * PAIRS);
-    poison(link.region<float>(link.rank, WEIGHTS_OFFSET), ROWS * PAIRS);
-  }
-}
-
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    dispatch_receive(const __grid_constant__ Link link, const __grid_constant__ DispatchOutput out) {
-  __shared__ int tokens_of[WORLD];
-  let_next_kernel_start();
-  const Step step = current_step(link);
-  if (!wait_for_all(link, step, DISPATCH + EXPERT_LAYOUT, tokens_of[threadIdx.x % WORLD])) {
-    wait_for_previous_kernel();
-    poison_results(link, out);
-    return;
-  }
-  advance(link, step, true);
-  if (blockIdx.x == 0 && threadIdx.x < WORLD)
-    link.state->tokens_of[threadIdx.x] = tokens_of[threadIdx.x];
-  if (EXPERT_LAYOUT) {
-    expand(link, out, tokens_of);
-  } else {
-    mask_unused_rows(link, tokens_of);
+    poison(link.region<uint4>(link.rank, ROWS_OFFSET), ROWS * PAYLOAD_VECTORS, failed_before);
+    poison(link.region<float>(link.rank, SCALES_OFFSET), ROWS * SCALES, failed_before);
+    poison(link.region<int>(link.rank, IDS_OFFSET), ROWS * PAIRS, failed_before);
+    poison(link.region<float>(link.rank, WEIGHTS_OFFSET), ROWS * PAIRS, failed_before);
   }
 }

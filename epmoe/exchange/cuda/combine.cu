@@ -1,0 +1,152 @@
+// Combine: return the rows, signal, wait, then sum each token's rows in a fixed order.
+//
+// With PUSH, each row goes to its owner's (token, k) slot. Otherwise each rank leaves one weighted
+// row for a token in its own window, from where the owner pulls it.
+#include "rows.cuh"
+#include "step.cuh"
+
+using Returned = Segment<VALUE_VECTORS, SEND_UNROLL>;
+using Summed = Segment<VALUE_VECTORS, RECEIVE_UNROLL>;
+
+// Rows in flight for one sum: as many as the registers hold.
+constexpr int SEND_BATCH = 4 / SEND_UNROLL, RECEIVE_BATCH = 8 / RECEIVE_UNROLL;
+
+struct CombineCall {
+  const uint4* y;
+  uint4* out;
+  const float* weights;  // where given, these replace the dispatch's
+  const uint4* shared;
+  int tokens, shared_experts;
+};
+
+// The rows of y that belong to one arrived token, across the lanes.
+struct Pairs {
+  u32 slot;
+  int row;
+  float weight;
+
+  DEVICE void load(const Link& link, const Arrivals& arrivals, const Items& items) {
+    row = -1;
+    if (!items.left()) return;
+    slot = arrivals.slot(items.current / Returned::PER_ROW);
+    if (lane_id() >= PAIRS) return;
+    const u32 pair = slot * PAIRS + lane_id();
+    row = (EXPERT_LAYOUT ? link.pair_rows : link.region<int>(link.rank, POSITIONS_OFFSET))[pair];
+    if (EXPERT_LAYOUT && !PUSH) weight = link.region<float>(link.rank, WEIGHTS_OFFSET)[pair];
+  }
+};
+
+DEVICE void return_segment(const Link& link, const uint4* y, const Pairs& pairs, int segment) {
+  u32 served = __ballot_sync(ALL_LANES, pairs.row >= 0);
+  if (!served) return;
+  const auto own = [&] {
+    return link.region<uint4>(link.rank, RETURNS_OFFSET) + u64(pairs.slot) * VALUE_VECTORS;
+  };
+  const auto row_of = [&](int k) {
+    return y + u64(u32(__shfl_sync(ALL_LANES, pairs.row, k))) * VALUE_VECTORS;
+  };
+  if (EXPERT_LAYOUT && !PUSH) {
+    Sum<SEND_UNROLL> sum;
+    sum.add_rows<true, SEND_BATCH>(served, row_of, pairs.weight, segment);
+    sum.store(own(), segment);
+    return;
+  }
+  uint4* owners = link.region<uint4>(pairs.slot / MAX_TOKENS, RETURNS_OFFSET) +
+                  u64(pairs.slot % MAX_TOKENS) * PAIRS * VALUE_VECTORS;
+  while (served) {
+    const int k = take_lowest(served);
+    Returned values;
+    values.load(row_of(k), segment);
+    values.store(PUSH ? owners + k * VALUE_VECTORS : own(), segment);
+  }
+}
+
+DEVICE void send_share(const Link& link, const uint4* y, const Step& step, u32 share) {
+  u32 shares = 1;
+  // Rows that the caller wrote into the window need only the signal.
+  if (EXPERT_LAYOUT || y != link.region<uint4>(link.rank, RETURNS_OFFSET)) {
+    const Arrivals arrivals(link, link.state->tokens_of);
+    shares = shares_for(arrivals.count * Returned::PER_ROW, gridDim.x);
+    if (share >= shares) return;
+    Items items(arrivals.count * Returned::PER_ROW, share, shares);
+    Pairs next;
+    next.load(link, arrivals, items);
+    while (items.left() && !step.failed) {
+      const Pairs pairs = next;
+      const u32 item = items.take(link.state->sending);
+      next.load(link, arrivals, items);
+      return_segment(link, y, pairs, item % Returned::PER_ROW);
+    }
+  }
+  if (share < shares) signal_all(link, step, COMBINE + EXPERT_LAYOUT, share, shares, 0);
+}
+
+// One of this rank's own tokens.
+struct Token {
+  Route route;
+  float weight;  // of the pair in this lane
+
+  DEVICE void load(const Link& link, const CombineCall& call, const Items& items) {
+    if (!items.left()) return;
+    const int token = items.current / Summed::PER_ROW;
+    route = link.sent->routes[token];
+    if (!PUSH || lane_id() >= PAIRS) return;
+    weight = call.weights && lane_id() < TOP_K ? call.weights[token * TOP_K + lane_id()]
+                                               : link.sent->weights[token][lane_id()];
+  }
+};
+
+DEVICE void sum_segment(const Link& link, const CombineCall& call, const Token& record, u32 token,
+                        int segment) {
+  Sum<RECEIVE_UNROLL> sum;
+  if (PUSH) {
+    const uint4* rows = link.region<uint4>(link.rank, RETURNS_OFFSET);
+    const auto row_of = [&](int k) { return rows + u64(token * PAIRS + k) * VALUE_VECTORS; };
+    sum.add_rows<true, RECEIVE_BATCH>(record.route.pairs, row_of, record.weight, segment);
+  } else {
+    // Lanes take the ranks in the order of the sum: routed ranks, then shared ones.
+    const u32 ranks = record.route.ranks;
+    const u32 lanes = (ranks | ranks << WORLD) >> SHARED_RANKS & (1u << WORLD) - 1;
+    const u64 slot = link.rank * MAX_TOKENS + token;
+    const auto row_of = [&](u32 lane) {
+      const int rank = SHARED_RANKS ? (lane + SHARED_RANKS) % WORLD : lane;
+      return link.region<uint4>(rank, RETURNS_OFFSET) + slot * VALUE_VECTORS;
+    };
+    sum.add_rows<false, RECEIVE_BATCH>(lanes, row_of, 1.f, segment);
+  }
+#pragma unroll 1
+  for (int s = 0; s < call.shared_experts && record.route.ranks & Route::ACTIVE; ++s) {
+    Summed values;
+    values.load(call.shared + (u64(s) * call.tokens + token) * VALUE_VECTORS, segment);
+    sum.add(values, 1.f);
+  }
+  sum.store(call.out + u64(token) * VALUE_VECTORS, segment);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+    combine(const __grid_constant__ Link link, int halves,
+            const __grid_constant__ CombineCall call) {
+  __shared__ int tokens_of[WORLD];
+
+  u32 share = halves & SENDING ? claim_share(link) : gridDim.x;
+  wait_for_previous_kernel();
+  const Step step = current_step(link);
+  for (; share < gridDim.x; share = claim_share(link)) send_share(link, call.y, step, share);
+  let_next_kernel_start();
+  if (!(halves & RECEIVING)) return;
+
+  Items items(call.tokens * Summed::PER_ROW, blockIdx.x, gridDim.x);
+  Token next;
+  next.load(link, call, items);
+  const auto fail = [&] { poison(call.out, u64(call.tokens) * VALUE_VECTORS, step.failed); };
+  if (!wait_for_all(link, step, COMBINE + EXPERT_LAYOUT, tokens_of)) return fail();
+  advance(link, step, false);
+  while (items.left()) {
+    const Token record = next;
+    const u32 item = items.take(link.state->receiving);
+    next.load(link, call, items);
+    sum_segment(link, call, record, item / Summed::PER_ROW, item % Summed::PER_ROW);
+  }
+  // In the expert layout only these kernels write the rows, and they stop at a failure.
+  if (!EXPERT_LAYOUT && !peers_stayed(link)) fail();
+}
