@@ -190,6 +190,15 @@ def test_split_k_is_deterministic(device, dtype, split_k, rows):
         assert torch.equal(expert_ffn(**case, split_k=split_k)[: len(first)], first)
 
 
+@pytest.mark.parametrize(("hidden", "inner"), [(4104, 64), (64, 4104)])
+def test_few_long_tiles(device, hidden, inner):
+    """Hopper splits the long GEMM unasked, which batch invariance must not follow."""
+    case = make_case(device, [9], hidden=hidden, inner=inner)
+    run_checked(case)
+    roomy = case | {"x": case["x"].repeat(4, 1)}
+    assert torch.equal(*(run_checked(c, batch_invariant=True) for c in (case, roomy)))
+
+
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 def test_batch_invariance(device, dtype):
     case = make_case(device, [11, 600, 40], dtype=dtype, spare_rows=5000)

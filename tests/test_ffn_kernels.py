@@ -123,7 +123,7 @@ def test_triton_compiles(capability, tiling):
 @pytest.mark.parametrize("order", TILE_ORDERS)
 def test_hopper_visits_each_tile_once(order):
     device = torch.device("cuda", torch.cuda.current_device())
-    shape = hopper.Shape(torch.bfloat16, 1288, 328, split_k=2)
+    shape = hopper.Shape(torch.bfloat16, 1288, 328, splits=(2, 3))
     path, constants = Path(__file__).with_name("ffn_tiles.cu"), hopper.source(shape).constants
     source = jit.KernelSource(path, "list_tiles", constants, tuple("PIIIIP"))
     counts = [4700, 0, 1, 257] + [0] * 70 + [2050, 512, 31]

@@ -46,6 +46,7 @@ def expert_ffn(
         tile_order: "row_major", "column_major" or "grouped": the order of an expert's tiles on a
             GPU. It never changes the result.
         split_k: the parts into which a GPU cuts each sum. They are added in a fixed order.
+            By default a rule picks both.
 
     Returns:
         `out`, or a new `[A, H]` tensor whose rows after the last expert's hold anything.

@@ -219,7 +219,8 @@ DEVICE void finish(const Arguments& a, Sums& sums, const Tile& tile, u32 group, 
     // A row tile's two GEMMs never run together, so they share their slots.
     const u64 slot = u64(tile.row_tile) * STRIPS + strip;
     u32* arrivals = a.counters + TICKET_WORDS + a.max_row_tiles + slot;
-    const Partials<G::SPLITS> partials = {a.partials + slot * SPLIT_K * TILE_ROWS * 16, arrivals};
+    const u32 slot_size = max(FIRST_SPLITS, SECOND_SPLITS) * TILE_ROWS * 16;
+    const Partials<G::SPLITS> partials = {a.partials + slot * slot_size, arrivals};
     if (!partials.deposit(sums, tile, group)) return;
     writer.write<G>([&](u32 j) { return partials.total(j); }, tile, channel, biases, target);
   }

@@ -57,12 +57,6 @@ LARGE = Tiling(
 )
 
 
-def choose_tiling(problem: Problem) -> Tiling:
-    """The host knows only the room for rows, which is often several times their number."""
-    room = problem.x.shape[0] // problem.counts.shape[0]
-    return SMALL if room <= SMALL.tile_rows and not problem.batch_invariant else LARGE
-
-
 class Shape(NamedTuple):
     """All that a compiled kernel depends on."""
 
@@ -72,7 +66,7 @@ class Shape(NamedTuple):
     activation: str = "swiglu"
     first_biased: bool = False
     second_biased: bool = False
-    split_k: int = 1
+    splits: tuple[int, int] = (1, 1)
     tiling: Tiling = LARGE
 
     def columns(self) -> tuple[int, int]:
@@ -86,6 +80,24 @@ class Shape(NamedTuple):
         return max(self.columns()) * self.tiling.consumers * self.tiling.cluster
 
 
+def choose_shape(problem: Problem) -> Shape:
+    """The host knows only the room for rows, which is often several times their number."""
+    x = problem.x
+    experts, hidden, inner = problem.down.shape
+    small = x.shape[0] // experts <= SMALL.tile_rows and not problem.batch_invariant
+    biased = problem.gate_up_bias is not None, problem.down_bias is not None
+    split_k, tiling = problem.split_k or 1, SMALL if small else LARGE
+    shape = Shape(x.dtype, hidden, inner, problem.activation, *biased, (split_k, split_k), tiling)
+    if problem.split_k or not small:
+        return shape
+    # A split pays only where its tiles are long and would leave half of the SMs idle.
+    first, second = (
+        2 if depth >= 4096 and 2 * experts * columns <= jit.sm_count(x.device) else 1
+        for depth, columns in zip((hidden, inner), shape.columns(), strict=True)
+    )
+    return shape._replace(splits=(first, second))
+
+
 def source(shape: Shape) -> jit.KernelSource:
     constants: dict[str, int | str] = {
         "Value": jit.dtype_name(shape.dtype),
@@ -95,7 +107,8 @@ def source(shape: Shape) -> jit.KernelSource:
         "ACTIVATION": shape.activation,
         "FIRST_BIASED": shape.first_biased,
         "SECOND_BIASED": shape.second_biased,
-        "SPLIT_K": shape.split_k,
+        "FIRST_SPLITS": shape.splits[0],
+        "SECOND_SPLITS": shape.splits[1],
         "STRIPS": shape.strips(),
         "SHARED_BYTES": _SHARED_BYTES,
         "TICKET_WORDS": _TICKET_WORDS,
@@ -111,7 +124,7 @@ def example_sources(arch: str) -> list[jit.KernelSource]:
         return [_CLEAR]
     shapes = (
         Shape(torch.bfloat16, 7168, 2048),
-        Shape(torch.float16, 2880, 2880, "clamped_swiglu", True, True, split_k=2),
+        Shape(torch.float16, 2880, 2880, "clamped_swiglu", True, True, splits=(2, 3)),
         Shape(torch.bfloat16, 72, 8, "relu2", tiling=SMALL),
     )
     return [_CLEAR, *map(source, shapes)]
@@ -183,14 +196,10 @@ def _address(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def run(problem: Problem, tiling: Tiling | None = None) -> None:
-    tiling = tiling or choose_tiling(problem)
-    x, device = problem.x, problem.x.device
-    capacity = x.shape[0]
-    experts, hidden, width = problem.down.shape
-    split_k = problem.split_k or 1
-    biased = problem.gate_up_bias is not None, problem.down_bias is not None
-    shape = Shape(x.dtype, hidden, width, problem.activation, *biased, split_k, tiling)
+def run(problem: Problem) -> None:
+    x, device, shape = problem.x, problem.x.device, choose_shape(problem)
+    capacity, experts = x.shape[0], problem.counts.shape[0]
+    tiling, split_k = shape.tiling, max(shape.splits)
     clear, kernel = _kernels(shape, device)
 
     max_row_tiles = min(capacity, experts + capacity // tiling.tile_rows)
@@ -200,7 +209,7 @@ def run(problem: Problem, tiling: Tiling | None = None) -> None:
         partials = x.new_empty((slots, split_k, tiling.tile_rows, 64), dtype=torch.float32)
     words = _TICKET_WORDS + max_row_tiles + slots
     counters = problem.counts.new_empty(words)
-    inner = x.new_empty((capacity, width))
+    inner = x.new_empty((capacity, shape.inner))
     maps = (
         _rows_map(x, tiling),
         _weights_map(problem.gate_up, is_gated(problem.activation), tiling),

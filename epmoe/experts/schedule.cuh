@@ -19,7 +19,8 @@ template <bool IS_SECOND> struct Gemm {
   static constexpr bool GATED = !SECOND && ACTIVATION != relu2;
   static constexpr u32 WIDTH = SECOND ? HIDDEN : INNER;  // of the output
   static constexpr u32 STEPS = ceil_div(SECOND ? INNER : HIDDEN, STEP_VALUES);
-  static constexpr u32 SPLITS = SPLIT_K < STEPS ? SPLIT_K : STEPS;
+  static constexpr u32 ASKED_SPLITS = SECOND ? SECOND_SPLITS : FIRST_SPLITS;
+  static constexpr u32 SPLITS = ASKED_SPLITS < STEPS ? ASKED_SPLITS : STEPS;
   static constexpr u32 BLOCK_WIDTH = GATED ? WEIGHT_ROWS / 2 : WEIGHT_ROWS;
   static constexpr u32 COLUMNS = ceil_div(WIDTH, BLOCK_WIDTH * CLUSTER);
   static constexpr u32 TICKETS_PER_ROW_TILE = COLUMNS * SPLITS;
