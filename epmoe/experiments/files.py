@@ -1,0 +1,73 @@
+"""Users' text files, however an editor saved them. Every error names the file."""
+
+import codecs
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from epmoe.errors import ConfigError
+
+# UTF-32's little-endian mark begins with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    """With no byte-order mark, and "\\n" for every line ending."""
+    try:
+        data = Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(
+            f"{path}, line {line}: this is not {encoding.upper()} text; save the file as UTF-8"
+        ) from None
+    if "\0" in text:
+        raise ConfigError(f"{path} holds NUL bytes, so it is not text; save the file as UTF-8")
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} must hold a JSON object, got {type(content).__name__}")
+    return content
+
+
+def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """As Hydra reads it: 1e3 is a number, and a repeated key is an error."""
+    text = read_text(path)
+    try:
+        if not isinstance(yaml.compose(text), yaml.MappingNode):
+            raise ConfigError(f"{path} must hold lines of the form `key: value`")
+        content: Any = OmegaConf.to_container(OmegaConf.create(text))
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{path}{line}: not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, OmegaConfBaseException) as error:
+        raise ConfigError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
+    return content
+
+
+def read_prompts(path: str | os.PathLike[str]) -> list[str]:
+    """One prompt a line. Blank lines, and the space around a prompt, are dropped."""
+    lines = (line.strip().lstrip("\ufeff") for line in read_text(path).split("\n"))
+    if not (prompts := [line for line in lines if line]):
+        raise ConfigError(f"{path} holds no text; write one prompt on each line")
+    return prompts
