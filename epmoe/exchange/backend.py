@@ -126,6 +126,10 @@ class Backend(ABC):
         self.send_combine(y, buffers)
         self.receive_combine(out, weights, shared, buffers)
 
+    def wait_seconds(self) -> list[float] | None:
+        """The time spent waiting for each rank, where the transport can tell ranks apart."""
+        return None
+
     @abstractmethod
     def raise_if_failed(self) -> None:
         """Raise a PeerError that is already known, without waiting for anything."""

@@ -14,6 +14,7 @@ from epmoe.exchange.arguments import dense_input, is_dense, leading_size, requir
 from epmoe.exchange.backend import Backend, ExpertBuffers
 from epmoe.exchange.results import Dispatched, Pending
 from epmoe.exchange.transports import TRANSPORTS, choose_transport, open_backend, require_agreement
+from epmoe.labels import labelled
 from epmoe.placement import map_experts
 from epmoe.window.team import Team
 
@@ -56,6 +57,7 @@ class Exchange:
         transport: str = "auto",
         timeout: float = 60.0,
         max_sms: int | None = None,
+        profile: bool = False,
     ) -> None:
         def check_options() -> None:
             _resolve_device(device)
@@ -69,6 +71,8 @@ class Exchange:
                 )
             if max_sms is not None:
                 whole_number("max_sms", max_sms, 1, 1 << 16)
+            if not isinstance(profile, bool):
+                raise ConfigError(f"profile must be True or False, got {profile!r}")
 
         try:
             self.device = _resolve_device(device)
@@ -84,8 +88,9 @@ class Exchange:
         # Storage made in inference mode could not be written outside it.
         with torch.inference_mode(False):
             self._open: Backend | None = open_backend(
-                self.transport, config, team, float(timeout), max_sms
+                self.transport, config, team, float(timeout), max_sms, profile
             )
+        self._profile = profile
         self._expert_buffers: ExpertBuffers | None = None
         self._round: _Round | None = None
         self._half_done: str | None = None
@@ -100,6 +105,7 @@ class Exchange:
         """int64 [E], on the device: the pairs that this rank has sent to each expert so far."""
         return self._backend.expert_load
 
+    @labelled
     def dispatch(
         self,
         x: Tensor,
@@ -115,6 +121,7 @@ class Exchange:
         self._round = self._dispatch(backend.dispatch, x, ids, weights, active, scales, layout)
         return self._round[0]
 
+    @labelled
     def start_dispatch(
         self,
         x: Tensor,
@@ -131,13 +138,15 @@ class Exchange:
         result, _, _, buffers = sent
         self._half_done = "dispatch"
 
-        def receive() -> Dispatched:
+        @labelled
+        def wait_dispatch() -> Dispatched:
             self._backend.receive_dispatch(buffers)
             self._round, self._half_done = sent, None
             return result
 
-        return Pending(receive)
+        return Pending(wait_dispatch)
 
+    @labelled
     def combine(
         self,
         y: Tensor,
@@ -153,6 +162,7 @@ class Exchange:
         backend.combine(y, out, weights, shared, buffers)
         return out
 
+    @labelled
     def start_combine(
         self,
         y: Tensor,
@@ -168,16 +178,24 @@ class Exchange:
         backend.send_combine(y, buffers)
         self._half_done = "combine"
 
-        def receive() -> Tensor:
+        @labelled
+        def wait_combine() -> Tensor:
             self._backend.receive_combine(result, weights, shared, buffers)
             self._half_done = None
             return result
 
-        return Pending(receive)
+        return Pending(wait_combine)
 
     def check(self) -> None:
         """Wait for queued work, and raise what went wrong in it."""
         self._backend.check()
+
+    def wait_seconds(self) -> list[float] | None:
+        """How long this rank has waited for each rank so far; None on the collective transport."""
+        if not self._profile:
+            raise InputError("waits are timed only in an Exchange made with profile=True")
+        self._backend.raise_if_failed()
+        return self._backend.wait_seconds()
 
     def close(self) -> None:
         """Release the window and the buffers. It never waits for a peer's `close`."""

@@ -1,5 +1,7 @@
 """The exchange between CPU processes: the protocol of the CUDA kernels, over shared memory."""
 
+import time
+
 import torch
 from torch import Tensor
 
@@ -37,6 +39,7 @@ class HostBackend(EagerBackend):
         self._flags = [_Flags(layout, window) for window in windows]
         self._peers = [layout.views(torch.frombuffer(w, dtype=torch.uint8)) for w in windows]
         super().__init__(config, team, timeout, self._peers[team.rank])
+        self._waited = [0.0] * team.size
         self._step = FIRST_STEP - 1
         self._call = Call.COMBINE_EXPERT
 
@@ -149,9 +152,21 @@ class HostBackend(EagerBackend):
             flags.signals[self._step & 1][self._rank] = word
 
     def _wait(self, for_release: bool = False) -> Faults:
-        faults = wait_for_peers(lambda: self._look(for_release), self._timeout)
+        start, last_missed = time.monotonic(), {}
+
+        def look() -> Attendance:
+            seen = self._look(for_release)
+            last_missed.update(dict.fromkeys(seen.missing, time.monotonic()))
+            return seen
+
+        faults = wait_for_peers(look, self._timeout)
         fence()
+        for rank, moment in last_missed.items():
+            self._waited[rank] += moment - start
         return faults
+
+    def wait_seconds(self) -> list[float]:
+        return list(self._waited)
 
     def _look(self, for_release: bool) -> Attendance:
         flags, seen = self._flags[self._rank], Attendance()

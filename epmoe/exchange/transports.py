@@ -97,7 +97,12 @@ def choose_transport(team: Team, wanted: str) -> str:
 
 
 def open_backend(
-    transport: str, config: MoEConfig, team: Team, timeout: float, max_sms: int | None
+    transport: str,
+    config: MoEConfig,
+    team: Team,
+    timeout: float,
+    max_sms: int | None,
+    profile: bool,
 ) -> Backend:
     if transport == "host":
         from epmoe.exchange.host import HostBackend
@@ -109,4 +114,4 @@ def open_backend(
         return CollectiveBackend(config, team, team.device, timeout)
     provider = nvshmem if transport == "nvshmem" else symm_mem
     with torch.cuda.device(team.device):
-        return CudaBackend(config, team, provider.open_window, timeout, max_sms)
+        return CudaBackend(config, team, provider.open_window, timeout, max_sms, profile)

@@ -6,6 +6,7 @@ from torch import Tensor
 from epmoe import jit
 from epmoe.experts import cpu, hopper
 from epmoe.experts.problem import Problem, check_inputs, check_options, check_out
+from epmoe.labels import labelled
 
 
 def kernel_name(device: torch.device, dtype: torch.dtype) -> str:
@@ -15,6 +16,7 @@ def kernel_name(device: torch.device, dtype: torch.dtype) -> str:
     return "hopper" if dtype != torch.float32 and jit.architecture(device) == "sm_90a" else "triton"
 
 
+@labelled
 def expert_ffn(
     x: Tensor,
     counts: Tensor,

@@ -44,6 +44,12 @@ def sm_count(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
+def under_mps(device: torch.device) -> bool:
+    """Whether this process reaches the GPU through MPS, as the driver tells it."""
+    attribute = driver().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MPS_ENABLED
+    return bool(checked(driver().cuDeviceGetAttribute(attribute, device.index), "look for MPS"))
+
+
 @functools.cache
 def _launch_function() -> Any:
     return ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from epmoe.config import MAX_EXPERTS
 from epmoe.jit import Kernel, KernelSource, load_kernels
+from epmoe.labels import labelled
 from epmoe.routing.checks import check_pairs, check_tensor, checked_integer
 
 _ID_TYPES = {torch.int32: "int", torch.int64: "i64"}
@@ -18,6 +19,7 @@ _MAX_TILES = 64  # every block reads every tile's counts, so their number must s
 _MAX_RECOUNTED_PAIRS = 8192  # up to here, each block counting all pairs beats a second launch
 
 
+@labelled
 def group_by_expert(ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
     """`counts` [E], `offsets` [E + 1] and `slots` [T * K], all int32, from expert ids [T, K].
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from epmoe.config import FLOAT_DTYPES, MAX_EXPERTS, MAX_TOP_K
 from epmoe.errors import InputError
 from epmoe.jit import Kernel, KernelSource, dtype_name, load_kernels, sm_count
+from epmoe.labels import labelled
 from epmoe.routing.checks import check_pairs, check_tensor, checked_integer
 
 _MIN_WARPS = 4  # one for each of an SM's schedulers
@@ -59,6 +60,7 @@ def route(
 ) -> tuple[Tensor, Tensor, Tensor]: ...
 
 
+@labelled
 def route(
     logits: Tensor,
     top_k: int,

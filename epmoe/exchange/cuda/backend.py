@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import struct
 import threading
 import time
@@ -21,13 +22,14 @@ from epmoe.exchange.cuda.plan import (
     LINK_FORMAT,
     PROGRESS,
     STATE_WORDS,
+    WAITED,
     Launch,
     LayoutPlan,
     make_plan,
 )
 from epmoe.exchange.faults import Fault, bad_id_error, notice, peer_error
 from epmoe.jit import architecture, compile_cubin, load_kernels, sm_count
-from epmoe.jit.launcher import Launcher, checked, driver
+from epmoe.jit.launcher import Launcher, checked, driver, under_mps
 from epmoe.placement import ExpertMap, map_experts
 from epmoe.window.device import DeviceWindow
 from epmoe.window.layout import FIRST_STEP, MAX_SIGNALS, WindowLayout
@@ -37,6 +39,7 @@ from epmoe.window.team import Team
 _RELEASE, _DISPATCH, _COMBINE = 0, 2, 4
 _SENDING, _RECEIVING, _BOTH = 1, 2, 3
 _UNUSED = torch.empty(0, device="cpu")  # for an argument that a half does not read
+_MPS_SHARE = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
 _GRACE = 1.0  # seconds for queued kernels to end, once their waits are over
 
 _leaked: list["CudaBackend"] = []  # closed, but queued kernels may still use their memory
@@ -61,6 +64,16 @@ def _placement_table(placed: ExpertMap) -> list[int]:
     return table
 
 
+def _own_sms(team: Team) -> int:
+    """The SMs that this rank may fill with waiting blocks."""
+    gpu = str(torch.cuda.get_device_properties(team.device).uuid)
+    sharers = team.gather(gpu).count(gpu)
+    if sharers > 1 and under_mps(team.device) and _MPS_SHARE not in os.environ:
+        # Nothing keeps one rank's blocks, and those of its next kernel, off the others' SMs.
+        return max(1, sm_count(team.device) // (2 * sharers))
+    return sm_count(team.device)
+
+
 class CudaBackend(Backend):
     def __init__(
         self,
@@ -69,12 +82,13 @@ class CudaBackend(Backend):
         open_window: Callable[[Team, int], DeviceWindow],
         timeout: float,
         max_sms: int | None,
+        profile: bool,
     ) -> None:
         self._config, self._team, self._timeout = config, team, timeout
         device = team.device
         self._layout = WindowLayout(config, team.size)
-        sms = min(team.gather(min(sm_count(device), max_sms or MAX_SIGNALS)))
-        plan = make_plan(config, team.size, sms)
+        sms = min(team.gather(min(_own_sms(team), max_sms or MAX_SIGNALS)))
+        plan = make_plan(config, team.size, sms, profile)
 
         # Everything is loaded now: compiling in mid-round would look like silence to the peers.
         sources = [launch.source for launch in plan.launches()]
@@ -232,6 +246,9 @@ class CudaBackend(Backend):
         if word := self._failure.value:
             culprits = [rank for rank in range(self._team.size) if word >> rank & 1]
             raise peer_error(dict.fromkeys(culprits, Fault(word >> 32)), self._timeout)
+
+    def wait_seconds(self) -> list[float]:
+        return [waited / 1e9 for waited in self._state[WAITED][: self._team.size].tolist()]
 
     def _drain(self, give_up: Callable[[], bool]) -> bool:
         """Whether the device ran out of work before `give_up()`.

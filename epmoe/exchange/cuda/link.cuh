@@ -26,6 +26,7 @@ struct State {
   // so a block that advances its own cannot disturb one that has not started yet.
   alignas(128) u64 progress[MAX_SIGNALS];
   ItemCounters sending, receiving;
+  u64 waited_ns[16];  // for each rank, with PROFILE; padded to a cache line
 };
 static_assert(sizeof(State) == 8 * STATE_WORDS);
 

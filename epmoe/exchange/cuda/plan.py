@@ -24,7 +24,8 @@ _LINK = f"{8 * (MAX_RANKS + 9)}s"
 # `State` in link.cuh, as int64 words.
 BAD_ID = slice(1, 5)
 PROGRESS = slice(16, 16 + MAX_SIGNALS)
-STATE_WORDS = PROGRESS.stop + 256
+WAITED = slice(PROGRESS.stop + 256, PROGRESS.stop + 272)
+STATE_WORDS = WAITED.stop
 
 _PARAMETERS = {
     "dispatch": (_LINK, "i", "5P3i", "48s"),
@@ -107,13 +108,14 @@ class _Half:
         return cls(unroll, rows * -(-pieces // unroll))
 
 
-def make_plan(config: MoEConfig, world_size: int, sms: int) -> Plan:
+def make_plan(config: MoEConfig, world_size: int, sms: int, profile: bool = False) -> Plan:
     own, arriving = config.max_tokens, config.max_tokens * world_size
     value_row = config.hidden * config.dtype.itemsize
     payload_row = config.hidden * payload_dtype(config).itemsize
     resident = 2 if arriving * value_row <= sms * _SMALL_BATCH_BYTES else 1
     threads = _SM_THREADS // resident
-    common = _constants(config, world_size) | {"THREADS": threads, "RESIDENT": resident}
+    common = _constants(config, world_size)
+    common |= {"THREADS": threads, "RESIDENT": resident, "PROFILE": profile}
 
     def launch(name: str, blocks: int, **constants: int) -> Launch:
         path = Path(__file__).with_name(f"{name}.cu")
@@ -181,6 +183,6 @@ def example_sources(arch: str) -> list[KernelSource]:
     sources = [
         launch.source
         for config, world in configs
-        for launch in make_plan(config, world, 132).launches()
+        for launch in make_plan(config, world, 132, profile=world == 2).launches()
     ]
     return list({source.text(): source for source in sources}.values())

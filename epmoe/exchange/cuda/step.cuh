@@ -157,6 +157,7 @@ DEVICE bool wait_for_all(const Link& link, const Step& step, u32 call, int* toke
   u32 shares = share < WATCHERS ? link.most_shares : 0;
   for (; share < shares && !step.failed && !notice; share += WATCHERS) {
     Header header;
+    const u64 start = PROFILE ? nanoseconds() : 0;
     notice = wait_until(link, source, [&] {
       header.word = load_relaxed_system(flags);
       const u64 word = load_acquire_system(flags + share);
@@ -167,6 +168,7 @@ DEVICE bool wait_for_all(const Link& link, const Step& step, u32 call, int* toke
     if (share == 0 && !notice) {
       if (header.call() != call) notice = make_notice(FAULT_OUT_OF_STEP, 1u << source);
       tokens_of[source] = header.tokens();
+      if (PROFILE && blockIdx.x == 0) link.state->waited_ns[source] += nanoseconds() - start;
     }
   }
   return all_arrived(link, step.failed, notice);
