@@ -66,16 +66,7 @@ DEVICE void store_vector(uint4* address, uint4 v) {
                : "memory");
 }
 
-// 16 bytes that are touched once, so they stay out of L1.
-DEVICE uint4 load_streaming(const uint4* address) {
-  uint4 v;
-  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "l"(address)
-               : "memory");
-  return v;
-}
-
+// 16 bytes that this SM will not read again, so they stay out of L1.
 DEVICE void store_streaming(uint4* address, uint4 v) {
   asm volatile("st.global.L1::no_allocate.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address),
                "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
