@@ -1,7 +1,7 @@
 defaults:
   - bench_schema
   - common
-  - model: null  # one of the models below; null is those of the standard cells
+  - model: null  # a name below, a YAML file or a config.json; null is those of the standard cells
   - _self_
 
 stages: null  # some of [route,group,exchange_rank,exchange_expert,ffn,host,compile,growth]

@@ -146,7 +146,7 @@ def test_bad_settings_get_one_line(arguments, message, tmp_path, monkeypatch, ca
     assert os.listdir() == ["kept"]
 
 
-@pytest.mark.parametrize("name", ["résultats/run (1), it's=好", "007", "true"])
+@pytest.mark.parametrize("name", ["résultats/run (1), it's=好", "007", "true", "a\\${b},c"])
 def test_any_folder_name_is_taken_as_typed(name):
     assert compose("run", RunSettings, [f"output={name}"]).output == name
 

@@ -11,7 +11,8 @@ from epmoe.experiments import ranks as job_ranks
 from epmoe.experiments.compose import compose, model_names
 from epmoe.experiments.folder import RunFolder
 from epmoe.experiments.run import RunSettings, make_plan, run_rank
-from epmoe.layer import Experts, parts
+from epmoe.experiments.run.workload import TiledExperts
+from epmoe.layer import parts
 
 NARROW = ["model.hidden=64", "model.intermediate=16"]
 
@@ -66,7 +67,7 @@ FAULTS = {
     "expand_x": (epmoe.Exchange, "dispatch", lambda got: flip_a_bit(got.expand_x)),
     "recv_count": (epmoe.Exchange, "dispatch", lambda got: got.recv_count.sub_(1)),
     "combine": (epmoe.Exchange, "combine", flip_a_bit),
-    "layer": (Experts, "_run", lambda y: y[0].zero_()),  # one pair of one token
+    "layer": (TiledExperts, "_run", lambda y: y[0].zero_()),  # one pair of one token
 }
 
 

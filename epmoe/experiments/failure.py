@@ -5,8 +5,10 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import FrameType
+from typing import NamedTuple
 
 import torch
 
@@ -14,6 +16,11 @@ from epmoe.errors import ConfigError, Error, PeerError
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _TURN_SECONDS = 5
+
+
+class Ending(NamedTuple):
+    status: int
+    error: str | None = None
 
 
 def _stop(number: int, frame: FrameType | None) -> None:
@@ -34,7 +41,7 @@ def stopping_on_signals() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _report(error: Exception) -> int:
+def _report(error: Exception, copy: Path | None) -> int:
     # torchrun stops every rank once one has exited. So a rank waits when another is likely to
     # have the same error, or to know its cause.
     is_config = isinstance(error, ConfigError)
@@ -44,13 +51,16 @@ def _report(error: Exception) -> int:
         time.sleep(_TURN_SECONDS)
     where = f"rank {os.environ['RANK']}: " if "RANK" in os.environ and not is_config else ""
     print(f"epmoe: {where}{error}", file=sys.stderr, flush=True)
+    if copy:
+        with suppress(OSError), copy.open("x", encoding="utf-8") as file:
+            file.write(f"{where}{error}")
     return 2 if is_config else 1
 
 
-def exit_status(job: Callable[[], int]) -> int:
-    """Run a process's job."""
+def exit_status(job: Callable[[], int], copy: Path | None = None) -> int:
+    """Run a process's job. The first process to report an error also writes it to `copy`."""
     with stopping_on_signals():
         try:
             return job()
         except (Error, torch.OutOfMemoryError) as error:
-            return _report(error)
+            return _report(error, copy)

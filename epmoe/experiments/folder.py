@@ -6,6 +6,8 @@ import json
 import os
 import platform
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -27,7 +29,18 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-def _new_folder(command: str, output: str | None) -> Path:
+@contextmanager
+def writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(
+            f"cannot write {error.filename or 'the results'}: {error.strerror}; "
+            "set output= to another folder"
+        ) from None
+
+
+def new_folder(command: str, output: str | None) -> Path:
     if output is not None:
         path = Path(output).expanduser()
         path.mkdir(parents=True, exist_ok=True)
@@ -64,18 +77,19 @@ class RunFolder:
             "versions": _versions(),
         }
         config = yaml.safe_dump(dataclasses.asdict(settings), sort_keys=False)
-        try:
-            path = _new_folder(command, settings.output)
+        with writing():
+            path = new_folder(command, settings.output)
             (path / "run.json").write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
             (path / "config.yaml").write_text(config, encoding="utf-8")
-        except OSError as error:
-            raise ConfigError(
-                f"cannot write {error.filename}: {error.strerror}; set output= to another folder"
-            ) from None
         return cls(path)
 
     def record(self, result: dict[str, Any]) -> None:
         """Append one line to results.jsonl. Call it on one rank only."""
         assert self.path is not None
-        with (self.path / "results.jsonl").open("a", encoding="utf-8") as file:
+        with writing(), (self.path / "results.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps({"format": FORMAT, **result}) + "\n")
+
+    def records(self) -> list[dict[str, Any]]:
+        assert self.path is not None
+        path = self.path / "results.jsonl"
+        return list(map(json.loads, path.read_bytes().splitlines())) if path.exists() else []

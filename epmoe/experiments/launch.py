@@ -17,11 +17,17 @@ import torch
 from epmoe.config import whole_number
 from epmoe.errors import ConfigError
 from epmoe.experiments import mps
-from epmoe.experiments.failure import exit_status, stopping_on_signals
+from epmoe.experiments.failure import Ending, exit_status, stopping_on_signals
 from epmoe.experiments.ranks import join
 from epmoe.experiments.settings import Common
 
 MAX_LOCAL_RANKS = 64
+_ERROR = "error"  # beside the job's file
+# Python's own handler would answer Ctrl-C with a traceback while a rank is loading torch.
+_RANK_PROGRAM = f"""import signal, sys
+signal.signal(signal.SIGINT, signal.SIG_DFL)
+from {__name__} import rank_main
+sys.exit(rank_main(sys.argv[1]))"""
 
 
 def torchrun_world_size() -> int | None:
@@ -56,9 +62,16 @@ def launch(function: Callable[..., int], *arguments: Any, settings: Common, rank
 
     The function and its arguments must be picklable.
     """
+    return launch_job(function, *arguments, settings=settings, ranks=ranks).status
+
+
+def launch_job(
+    function: Callable[..., int], *arguments: Any, settings: Common, ranks: int
+) -> Ending:
+    """`launch`, with the cause of a failure."""
     check_launch(settings, ranks)
     if torchrun_world_size():
-        return _be_rank(function, arguments, settings)
+        return Ending(_be_rank(function, arguments, settings))
     with ExitStack() as stack:
         variables = stack.enter_context(_mps_for(settings, ranks))
         job = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="epmoe-")), "job")
@@ -114,7 +127,7 @@ def _process_state(ranks: int) -> Iterator[None]:
         os.environ.update(environment)
 
 
-def _torchrun(ranks: int, job: Path) -> int:
+def _torchrun(ranks: int, job: Path) -> Ending:
     """torchrun runs in this process, which saves loading torch once more."""
     from torch.distributed import run
     from torch.distributed.elastic.multiprocessing import SignalException
@@ -123,19 +136,23 @@ def _torchrun(ranks: int, job: Path) -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     options = f"--nproc-per-node={ranks} --master-addr=127.0.0.1 --master-port={port}".split()
+    command = ["--no-python", sys.executable, "-u", "-c", _RANK_PROGRAM, str(job)]
     try:
-        run.run(run.parse_args([*options, f"--log-dir={job.parent}", "-m", __name__, str(job)]))
+        run.run(run.parse_args([*options, f"--log-dir={job.parent}", *command]))
     except SignalException as stop:
         raise SystemExit(128 + stop.sigval) from None
     except ChildFailedError as failed:
         stopped = (-signal.SIGTERM, 128 + signal.SIGTERM)  # by torchrun, after another's failure
         rank, cause = min(failed.failures.items(), key=lambda item: item[1].exitcode in stopped)
-        if cause.exitcode > 0:
-            return int(cause.exitcode)
-        print(f"epmoe: rank {rank} was killed by {cause.signal_name()}", file=sys.stderr)
-        return 1
-    return 0
+        if cause.exitcode < 0:
+            killed = f"rank {rank} was killed by {cause.signal_name()}"
+            print(f"epmoe: {killed}", file=sys.stderr)
+            return Ending(1, killed)
+        told = job.with_name(_ERROR)
+        error = told.read_text(encoding="utf-8") if told.exists() else None
+        return Ending(cause.exitcode, error or f"rank {rank} ended with status {cause.exitcode}")
+    return Ending(0)
 
 
-if __name__ == "__main__":
-    sys.exit(exit_status(lambda: _run_job(Path(sys.argv[1]))))
+def rank_main(job: str) -> int:
+    return exit_status(lambda: _run_job(Path(job)), Path(job).with_name(_ERROR))

@@ -9,10 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import torch
-
 from epmoe.errors import ConfigError
-from epmoe.jit.launcher import checked, driver
 
 CONTROL = "nvidia-cuda-mps-control"
 PIPES = "CUDA_MPS_PIPE_DIRECTORY"
@@ -35,12 +32,6 @@ def is_running() -> bool:
         [CONTROL], input=b"get_default_active_thread_percentage\n", capture_output=True
     )
     return answer.stdout[:1].isdigit()
-
-
-def serves(device: torch.device) -> bool:
-    """Whether this process reaches the GPU through MPS, as the driver tells it."""
-    attribute = driver().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MPS_ENABLED
-    return bool(checked(driver().cuDeviceGetAttribute(attribute, device.index), "look for MPS"))
 
 
 def _renumbered_gpus() -> dict[str, str]:

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from epmoe.errors import ConfigError
-from epmoe.experiments import mps
 from epmoe.experiments.settings import Common
+from epmoe.jit.launcher import under_mps
 
 Value = TypeVar("Value")
 
@@ -41,7 +41,7 @@ class Rank(Seat):
 
     @property
     def under_mps(self) -> bool:
-        return self.device.type == "cuda" and mps.serves(self.device)
+        return self.device.type == "cuda" and under_mps(self.device)
 
     @property
     def hardware(self) -> str:

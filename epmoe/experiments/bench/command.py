@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from functools import partial
 
 from epmoe.errors import ConfigError
 from epmoe.experiments import compose, launch
@@ -12,7 +13,10 @@ from epmoe.experiments.bench.jobs import ranks_per_gpu
 from epmoe.experiments.bench.round_trip import config_for
 from epmoe.experiments.bench.schedule import Machine, Schedule
 from epmoe.experiments.bench.settings import BenchSettings
+from epmoe.experiments.failure import Ending
 from epmoe.experiments.folder import RunFolder
+from epmoe.experiments.progress import progress_bar, say
+from epmoe.experiments.sweep import Job, run_command
 
 _ON_CPU = (
     "On the CPU the cells are scaled down (H and I by 32, large batches by 16) and have no targets."
@@ -47,7 +51,7 @@ class _Report:
             operations = rates.pop("operations", 0) / 1e3
             measured = [f"{rate:.0f} GB/s {kind}" for kind, rate in rates.items()]
             measured += [f"{operations:.3g} TFLOP/s in bf16"] * bool(operations)
-            print(f"{machine.gpu or 'CPU'}: {', '.join(measured)}\n\n{records.HEADER}".rstrip())
+            say(f"{machine.gpu or 'CPU'}: {', '.join(measured)}\n\n{records.HEADER}".rstrip())
         shared = ranks_per_gpu(cell.processes, self._settings) > 1
         record = records.make_record(cell, outcome, machine.rates, machine.gpu, shared)
         self._folder.record(record)
@@ -57,24 +61,40 @@ class _Report:
             if problem not in self._told or record["verdict"] == "error":
                 self._told.add(problem)
                 lines.append("    {}: {}".format(*problem))
-        print("\n".join(lines), flush=True)
+        say("\n".join(lines))
 
 
 def run(arguments: list[str]) -> int:
-    began = time.monotonic()
-    settings = compose.load_settings("bench", BenchSettings, arguments)
+    return run_command("bench", BenchSettings, arguments, _prepare)
+
+
+def _prepare(settings: BenchSettings) -> tuple[BenchSettings, Job]:
     if launch.torchrun_world_size():
         raise ConfigError("bench starts its own ranks: run it without torchrun, and set ranks=")
     launch.check_launch(settings, 1)
-    cells = chosen_cells(settings)
-    folder = RunFolder.create("bench", settings)
+    return settings, partial(_measure, settings, chosen_cells(settings))
+
+
+def _measure(
+    settings: BenchSettings, cells: list[Cell], folder: RunFolder, label: str | None
+) -> Ending:
+    began = time.monotonic()
+    if label is not None:
+        say(f"\n{label}")
     report = _Report(folder, settings)
-    print(f"Cells: {len(cells)}. {'' if settings.on_gpu else _ON_CPU}".strip(), flush=True)
-    Schedule(settings, report.add).run(cells)
-    print()
+    say(f"Cells: {len(cells)}. {'' if settings.on_gpu else _ON_CPU}".strip())
+    with progress_bar(len(cells), "cell") as bar:
+
+        def deliver(cell: Cell, outcome: Outcome, machine: Machine) -> None:
+            report.add(cell, outcome, machine)
+            bar.update()
+
+        Schedule(settings, deliver).run(cells)
+    say()
     if any(record["shared_gpu"] for record in report.records):
-        print(_SHARED)
+        say(_SHARED)
     verdicts = Counter(record["verdict"] or "without a target" for record in report.records)
     tally = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items())
-    print(f"{tally}, in {time.monotonic() - began:.0f} s: {folder.path}/results.jsonl")
-    return 1 if verdicts["error"] else 0
+    say(f"{tally}, in {time.monotonic() - began:.0f} s: {folder.path}/results.jsonl")
+    failed = dict.fromkeys(r["stage"] for r in report.records if r["verdict"] == "error")
+    return Ending(1, f"errors in {', '.join(failed)}") if failed else Ending(0)

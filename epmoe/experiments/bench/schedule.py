@@ -12,6 +12,7 @@ from epmoe.experiments.bench.cells import Cell
 from epmoe.experiments.bench.contest import OURS, Outcome
 from epmoe.experiments.bench.jobs import Crash, Job, RunningJob, ranks_per_gpu
 from epmoe.experiments.bench.settings import BenchSettings
+from epmoe.experiments.progress import say
 
 _BUILD_SECONDS = 900  # for the peers' compilers, on a machine with few cores
 _NO_MPS = "not run: ranks that share a GPU without MPS take turns, so their time means nothing"
@@ -65,7 +66,7 @@ class Schedule:
                 return
             started = [self._start(job) for job in jobs]
             ready = [running for running in started if self._gets_ready(running)]
-            print(f"Started and compiled in {time.monotonic() - began:.0f} s.", flush=True)
+            say(f"Started and compiled in {time.monotonic() - began:.0f} s.")
             for job, running in zip(jobs, started, strict=True):
                 if not job.measures:
                     running.wait_for_exit()
@@ -116,7 +117,7 @@ class Schedule:
         except Crash as crash:
             ruled_out = dict(job.ruled_out)
             if ceilings:
-                print(f"There will be no floors: measuring the machine {crash}", flush=True)
+                say(f"There will be no floors: measuring the machine {crash}")
             elif culprit in (None, OURS):  # epmoe gets another try in the next cell
                 self._deliver(cells.pop(0), Outcome(problems={OURS: str(crash)}), self.machine)
             else:

@@ -1,16 +1,37 @@
 """`epmoe run`: one MoE layer on several ranks, checked against the reference and timed."""
 
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+
+from epmoe.experiments.failure import Ending
 from epmoe.experiments.folder import RunFolder
-from epmoe.experiments.launch import check_launch, launch
+from epmoe.experiments.launch import check_launch, launch_job
 from epmoe.experiments.run.job import run_rank
-from epmoe.experiments.run.plan import RunSettings, make_plan
+from epmoe.experiments.run.plan import Plan, RunSettings, make_plan
+from epmoe.experiments.run.summary import SweepTable
 
 
 def main(arguments: list[str]) -> int:
-    from epmoe.experiments.compose import load_settings  # the ranks have no use for Hydra
+    from epmoe.experiments.sweep import run_command  # the ranks have no use for Hydra
 
-    settings = load_settings("run", RunSettings, arguments)
+    return run_command("run", RunSettings, arguments, partial(_prepare, SweepTable()))
+
+
+def _prepare(table: SweepTable, settings: RunSettings) -> tuple[RunSettings, Callable[..., Ending]]:
     plan = make_plan(settings)
     check_launch(settings, plan.ranks)
-    folder = RunFolder.create("run", settings)
-    return launch(run_rank, plan, folder, settings=settings, ranks=plan.ranks)
+    resolved = dataclasses.replace(settings, ranks=plan.ranks, repeats=plan.repeats)
+    return resolved, partial(_run, table, plan)
+
+
+def _run(table: SweepTable, plan: Plan, folder: RunFolder, label: str | None) -> Ending:
+    quiet = label is not None
+    ending = launch_job(run_rank, plan, folder, quiet, settings=plan.settings, ranks=plan.ranks)
+    if label is not None:
+        for record in folder.records():
+            if not record["passed"]:
+                failed = [name for name, check in record["checks"].items() if check["failed_ranks"]]
+                return Ending(1, f"mismatch in {', '.join(failed)}")
+            table.add(label, record, plan)
+    return ending

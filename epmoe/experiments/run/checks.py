@@ -38,7 +38,7 @@ def compare_bits(name: str, got: Tensor, expected: Tensor) -> Finding:
 
 
 def _largest(errors: Tensor) -> float:
-    return float(errors.nan_to_num(torch.inf, torch.inf).max())
+    return float(errors.nan_to_num(torch.inf, torch.inf).max()) if errors.numel() else 0.0
 
 
 def check_route(work: Workload, logits: Tensor, weights: Tensor, ids: Tensor) -> list[Finding]:

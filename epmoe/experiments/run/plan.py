@@ -9,14 +9,17 @@ import torch
 from epmoe.config import MAX_HIDDEN, MAX_RANKS, MAX_TOKENS, MoEConfig, whole_number
 from epmoe.errors import ConfigError, InputError
 from epmoe.experiments.launch import torchrun_world_size
+from epmoe.experiments.run.routes import Routes, make_routes
 from epmoe.experiments.settings import DTYPES, Common, Model, one_of
-from epmoe.experts.problem import ACTIVATIONS
+from epmoe.experts.problem import ACTIVATIONS, TILE_ORDERS
 from epmoe.placement import map_experts
+from epmoe.planner import plan_placement
 from epmoe.routing import route
 from epmoe.window.layout import window_bytes
 
 _DEFAULT_RANKS = 4
 _SHRUNK_BYTES = 384 << 20  # all experts together
+NO_WAITS = "profile=true needs a window transport: collective cannot tell whom it waits for"
 
 
 @dataclass(kw_only=True)
@@ -26,10 +29,17 @@ class RunSettings(Common):
     model: Model
     ranks: int | None
     tokens: int
+    workload: str
+    zipf_exponent: float
+    trace_layer: int | None
+    placement: str
+    spare_slots: int
     dtype: str
     combine: str
     quantize: str | None
     shared_ranks: int
+    tile_order: str | None
+    profile: bool
     shrink: bool | None
     repeats: int | None
 
@@ -41,11 +51,17 @@ class Plan:
     config: MoEConfig
     ranks: int
     repeats: int
+    routes: Routes
+    planned: list[list[int]]  # the planner's placement, whether or not it is the one that runs
 
 
 def make_plan(settings: RunSettings) -> Plan:
     model = settings.model
     one_of("dtype", settings.dtype, DTYPES)
+    one_of("placement", settings.placement, ("linear", "planned"))
+    one_of("tile_order", settings.tile_order, (None, *TILE_ORDERS))
+    if settings.profile and settings.transport == "collective":
+        raise ConfigError(NO_WAITS)
     config = MoEConfig(
         num_experts=model.num_experts,
         top_k=model.top_k,
@@ -75,7 +91,21 @@ def make_plan(settings: RunSettings) -> Plan:
         model = dataclasses.replace(model, intermediate=min(model.intermediate, fitting))
     if not settings.on_gpu:
         _check_host_memory(model, config, ranks)
-    return Plan(settings, model, config, ranks, repeats)
+
+    routes = make_routes(
+        settings.workload,
+        model,
+        tokens=config.max_tokens,
+        ranks=ranks,
+        seed=settings.seed,
+        zipf_exponent=settings.zipf_exponent,
+        trace_layer=settings.trace_layer,
+    )
+    demand, holders = routes.demand(model.num_experts), ranks - config.shared_ranks
+    planned = plan_placement(demand, holders, spare_slots=settings.spare_slots)
+    if settings.placement == "planned":
+        config = dataclasses.replace(config, placement=planned)
+    return Plan(settings, model, config, ranks, repeats, routes, planned)
 
 
 def _check_model(model: Model, config: MoEConfig) -> None:

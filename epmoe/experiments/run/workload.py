@@ -1,14 +1,41 @@
 """Random tokens and weights, of which any rank can see any other's without communication."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from epmoe.exchange import Exchange
 from epmoe.experiments.run.plan import Plan
+from epmoe.experts import expert_ffn
 from epmoe.experts.problem import is_gated
 from epmoe.layer import Experts, MoELayer, Router, SharedExperts
+
+
+class ScriptedRouter(Router):
+    """Does a router's work, and then gives its weights to the workload's experts, if it has any."""
+
+    script: Tensor | None = None
+
+    def forward(self, x: Tensor, top_k: int, **options: Any) -> tuple[Tensor, Tensor]:
+        weights, ids = super().forward(x, top_k, **options)
+        return weights, ids if self.script is None else self.script
+
+
+class TiledExperts(Experts):
+    tile_order: str | None = None
+
+    def _run(self, rows: Tensor, counts: Tensor, out: Tensor, batch_invariant: bool) -> Tensor:
+        return expert_ffn(
+            rows,
+            counts,
+            activation=self.activation,
+            out=out,
+            batch_invariant=batch_invariant,
+            tile_order=self.tile_order,
+            **dict(self.named_parameters()),  # type: ignore[arg-type]
+        )
 
 
 class Workload:
@@ -16,11 +43,13 @@ class Workload:
 
     def __init__(self, plan: Plan, device: torch.device) -> None:
         self.model, self.config, self.device = plan.model, plan.config, device
+        self._plan = plan
         self._generator = torch.Generator().manual_seed(plan.settings.seed)
         model, hidden, inner = plan.model, plan.model.hidden, plan.model.intermediate
         experts, shared = model.num_experts, model.shared_experts
 
-        self.tokens = self._series(plan.ranks, (plan.config.max_tokens, hidden), 1.0)
+        batches = self._series(plan.ranks, (plan.config.max_tokens, hidden), 1.0)
+        self.tokens = [x[:n] for x, n in zip(batches, plan.routes.tokens_per_rank, strict=True)]
         self.router = self._draw((experts, hidden), hidden**-0.5)
         self.logit_bias = self._draw((experts,), 0.1).float() if model.router_bias else None
         self.selection_bias = self._draw((experts,), 0.01).float() if model.selection_bias else None
@@ -49,21 +78,23 @@ class Workload:
         return {name: series[expert] for name, series in self._experts.items()}
 
     def _stacked(self, experts: Sequence[int]) -> dict[str, Tensor]:
-        chosen = slice(experts[0], experts[-1] + 1) if experts else slice(0)
         return {
-            name: series[chosen].clone(memory_format=torch.contiguous_format)
+            name: torch.stack([series[e] for e in experts]) if experts else series[:0].contiguous()
             for name, series in self._experts.items()
         }
 
     def layer(self, exchange: Exchange) -> MoELayer:
         model, shared = self.model, None
-        router = Router(
+        router = ScriptedRouter(
             self.router,
             logit_bias=self.logit_bias,
             bias=self.selection_bias,
             **model.route_options(),
         )
-        experts = Experts(**self._stacked(exchange.local_experts), activation=model.activation)
+        if (script := self._plan.routes.ids(exchange.rank)) is not None:
+            router.script = script.to(self.device)
+        experts = TiledExperts(**self._stacked(exchange.local_experts), activation=model.activation)
+        experts.tile_order = self._plan.settings.tile_order
         if model.shared_experts and not self.config.shared_ranks:
             ids = range(model.num_experts, model.num_experts + model.shared_experts)
             shared = SharedExperts(
