@@ -1,0 +1,31 @@
+"""Importing this registers "epmoe" with transformers, under two independent switches.
+
+`experts_implementation="epmoe"` runs a rank's experts with `expert_ffn`, and
+`DistributedConfig(ep_implementation="epmoe")` moves tokens between ranks with an `Exchange`.
+"""
+
+from importlib.util import find_spec
+
+from epmoe.errors import ConfigError
+
+try:
+    from transformers.integrations.moe import ExpertsInterface
+except ImportError as error:
+    raise ConfigError(
+        f"this needs transformers 5.17 or later: pip install 'epmoe[transformers]' ({error})"
+    ) from error
+
+from epmoe.integrations.transformers.experts import experts_forward
+from epmoe.integrations.transformers.sharing import configure, exchanges
+
+__all__ = ["configure", "exchanges"]
+
+ExpertsInterface.register("epmoe", experts_forward)
+
+_HAS_EXPERT_PARALLEL = find_spec("transformers.distributed.expert_parallel") is not None
+if _HAS_EXPERT_PARALLEL:
+    from transformers.distributed.expert_parallel import EPImplementationInterface
+
+    from epmoe.integrations.transformers.parallel import ExpertParallel
+
+    EPImplementationInterface.register("epmoe", ExpertParallel)
