@@ -64,14 +64,16 @@ def test_a_failed_transport_is_named_and_the_rest_are_tried():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_ranks_that_overrun_are_stopped(monkeypatch):
+def test_ranks_that_hang_are_stopped(tmp_path, monkeypatch):
     import torch.distributed.run  # noqa: F401  (so that the deadline falls after the ranks start)
 
     children = Path(f"/proc/self/task/{os.getpid()}/children")
     before = set(children.read_text().split())
+    (tmp_path / "sitecustomize.py").write_text("import signal; signal.pause()")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setattr(trial, "_START_SECONDS", 0)
-    ranks, host = trial.try_transports(["host"], on_cpu(timeout=0.4), 2)
-    assert ranks.status == "FAIL" and "stopped after 0.4 s" in ranks.detail
+    ranks, host = trial.try_transports(["host"], on_cpu(timeout=3), 2)
+    assert ranks.status == "FAIL" and "stopped after 3 s" in ranks.detail
     assert host.status == "skip"
     assert set(children.read_text().split()) <= before
 

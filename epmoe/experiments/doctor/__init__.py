@@ -14,7 +14,7 @@ from epmoe.experiments.doctor import machine
 from epmoe.experiments.doctor.finding import Finding
 from epmoe.experiments.doctor.trial import try_transports
 from epmoe.experiments.launch import torchrun_world_size
-from epmoe.experiments.settings import Common
+from epmoe.experiments.settings import CONFIGS, Common
 
 _MAX_TIMEOUT = 3600
 
@@ -90,7 +90,7 @@ def examine(settings: DoctorSettings) -> Iterator[Finding]:
 
 
 def main(arguments: list[str]) -> int:
-    from epmoe.experiments.compose import CONFIGS, compose  # the ranks have no use for Hydra
+    from epmoe.experiments.compose import compose  # the ranks have no use for Hydra
 
     keys = [line for line in (CONFIGS / "doctor.yaml").read_text().splitlines() if "  # " in line]
     parser = argparse.ArgumentParser(

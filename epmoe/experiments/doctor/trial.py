@@ -20,7 +20,7 @@ from epmoe.config import MoEConfig
 from epmoe.errors import Error, PeerError
 from epmoe.exchange import Exchange
 from epmoe.experiments.doctor.finding import Finding, brief
-from epmoe.experiments.launch import launch
+from epmoe.experiments.launch import launch_job
 from epmoe.experiments.ranks import Rank
 from epmoe.experiments.settings import Common
 
@@ -128,12 +128,12 @@ def _run_job(transports: Sequence[str], settings: Common, ranks: int) -> tuple[l
         log.touch()
         try:
             with _deadline(_START_SECONDS + settings.timeout * len(transports)):
-                status = launch(
+                status, error = launch_job(
                     _try_on_rank, transports, settings.timeout, log, settings=settings, ranks=ranks
                 )
-            ending = f"a rank ended with status {status}" if status else ""
-        except (Error, _Overdue) as error:
-            ending = brief(error)
+            ending = str(error) if status else ""
+        except (Error, _Overdue) as refusal:
+            ending = brief(refusal)
         return [json.loads(line) for line in log.read_text("utf-8").splitlines()], ending
 
 
