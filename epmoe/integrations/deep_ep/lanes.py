@@ -1,9 +1,10 @@
 """The exchanges behind a `Buffer`, opened when a call first shows their shape."""
 
+import itertools
 import logging
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch.distributed as dist
@@ -38,6 +39,7 @@ class Handle:
     # Normal mode: the window's row for each of the caller's. Low-latency mode: the caller's row
     # for each of `expand_x`.
     rows: Tensor = None  # type: ignore[assignment]
+    serial: int = field(default_factory=itertools.count().__next__)
 
 
 class Lanes:
@@ -46,11 +48,10 @@ class Lanes:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = group
         self._by_shape: dict[tuple[MoEConfig, torch.device, bool], list[Lane]] = {}
-        self._oldest_first: list[Lane] = []
         self._closed = False
 
     def __iter__(self) -> Iterator[Lane]:
-        return iter(self._oldest_first)
+        return itertools.chain(*self._by_shape.values())
 
     def for_low_latency(self, config: MoEConfig, device: torch.device) -> Lane:
         return self._pick(config, device, low_latency=True, room=config.max_tokens)
@@ -71,9 +72,9 @@ class Lanes:
 
     def close(self) -> None:
         self._closed = True
+        for lane in self:
+            lane.exchange.close()
         self._by_shape.clear()
-        while self._oldest_first:
-            self._oldest_first.pop().exchange.close()
 
     def _pick(self, config: MoEConfig, device: torch.device, low_latency: bool, room: int) -> Lane:
         if self._closed:
@@ -86,11 +87,7 @@ class Lanes:
             with torch.inference_mode(False):
                 fullest = torch.zeros(len(exchange.local_experts), dtype=torch.int32, device=device)
             lanes.append(lane := Lane(exchange, fullest))
-            self._oldest_first.append(lane)
-        lane = lane or min(lanes, key=self._oldest_first.index)
-        self._oldest_first.remove(lane)
-        self._oldest_first.append(lane)
-        return lane
+        return lane or min(lanes, key=lambda lane: lane.live.serial if lane.live else -1)
 
     def _open(self, config: MoEConfig, device: torch.device) -> Exchange:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
