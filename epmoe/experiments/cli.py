@@ -10,11 +10,15 @@ from epmoe.experiments.failure import exit_status
 COMMANDS = {
     "run": "run one MoE layer on several ranks and check it against the reference",
     "bench": "time each stage beside its peers and its floor",
+    "generate": "generate text with a transformers model whose experts span the ranks",
+    "trace": "record how a transformers model routes your text",
+    "report": "turn the results of runs into one HTML page",
+    "doctor": "check this machine, and say how to mend what fails",
 }
 
 
 def usage() -> str:
-    rows = "".join(f"  {name:<8}{summary}\n" for name, summary in COMMANDS.items())
+    rows = "".join(f"  {name:<10}{summary}\n" for name, summary in COMMANDS.items())
     return f"usage: epmoe COMMAND [key=value ...]\n\n{rows}\n`epmoe COMMAND --help` lists the keys."
 
 

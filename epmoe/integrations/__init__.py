@@ -1,0 +1,1 @@
+"""Adapters for other libraries. Each is optional, and imported only on demand."""
