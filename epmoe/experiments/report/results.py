@@ -173,8 +173,8 @@ def read_results(arguments: Sequence[str]) -> Results:
         reader.read(argument)
     results = reader.results
     if not results.sources:
-        causes = [f"{name}: {cause}" for name, cause in results.unfinished[:1]]
-        raise ConfigError("; ".join([f"there are no results in {', '.join(arguments)}", *causes]))
+        name, cause = results.unfinished[0] if results.unfinished else (arguments[0], "no cells")
+        raise ConfigError(f"there are no results to show; {name}: {cause}")
     for sources in (results.runs, results.benches):
         if len({source.sweep for source in sources}) > 1 or not all(s.sweep for s in sources):
             keys = differing_keys(sources)
