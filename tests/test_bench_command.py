@@ -136,6 +136,7 @@ def test_ctrl_c_keeps_the_finished_cells_and_leaves_no_process(tmp_path):
         ("samples=1", "samples must be an integer from 3"),
         ("stage=route", "did you mean 'stages'"),
         ("stages=compile tokens=8", "the cells of compile are fixed"),
+        ("model=default model.scoring=SIGMOID", "model: scoring must be"),
         ("model=default model.top_k=200", "top_k must be"),
         ("model=default model.intermediate=12", "intermediate must be a multiple of 8, got 12"),
     ],

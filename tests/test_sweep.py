@@ -187,6 +187,7 @@ def test_users_files_as_people_save_them(tmp_path, encoding, newline):
         ("model=x.json", '{"model_type": "llama"}', "x.json: model_type='llama' is not supported"),
         ("model=x.json", '{"model_type": "mixtral"}', "x.json: config.json has no num_experts_per"),
         ("model=x.json", json.dumps(DEEPSEEK | {"hidden_size": None}), "x.json: hidden"),
+        ("model=~no-such-user/x.yaml", "", "cannot read ~no-such-user/x.yaml"),
         ("model=absent.json", "", "cannot read absent.json"),
     ],
 )

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import difflib
+import os
 import re
 import typing
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from epmoe.errors import ConfigError
+from epmoe.experiments.files import user_path
 from epmoe.experiments.models import read_model
 from epmoe.experiments.settings import CONFIGS, Model, one_of
 
@@ -37,10 +39,10 @@ def config_files(group: str, folder: Path | None = None) -> dict[str, Path]:
 
 def find_config(group: str, name: str, folder: Path | None = None) -> Path:
     """A file of the group, by its name or its path."""
-    named, path = config_files(group, folder), Path(name).expanduser()
+    named, path = config_files(group, folder), user_path(name)
     if name in named:
         return named[name]
-    if group == "model" and name and path.is_dir():
+    if group == "model" and name and os.path.isdir(path):
         return path / "config.json"
     if path.suffix.lower() not in (*_YAML, ".json"):
         one_of(group, name, [*named, "or a file's path"])
@@ -153,7 +155,7 @@ class Composer(Generic[Settings]):
 
     def _model_file(self, overrides: Sequence[Override]) -> Path | None:
         chosen = [o for o in overrides if o.key == "model" and self._has_model]
-        if not chosen:
+        if not chosen or chosen[-1].value == "null":  # the command's default
             return None
         try:
             return find_config("model", chosen[-1].text, self.folder)

@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from epmoe.errors import ConfigError
 
@@ -21,10 +19,15 @@ _MARKS = (
 )
 
 
+def user_path(name: str | os.PathLike[str]) -> Path:
+    """No shell expands the ~ of `key=~/file`. Path.expanduser raises for an unknown user."""
+    return Path(os.path.expanduser(name))
+
+
 def read_text(path: str | os.PathLike[str]) -> str:
     """With no byte-order mark, and "\\n" for every line ending."""
     try:
-        data = Path(path).expanduser().read_bytes()
+        data = user_path(path).read_bytes()
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
@@ -52,6 +55,9 @@ def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
     """As Hydra reads it: 1e3 is a number, and a repeated key is an error."""
+    from omegaconf import OmegaConf  # here, because ranks import this module too
+    from omegaconf.errors import OmegaConfBaseException
+
     text = read_text(path)
     try:
         if not isinstance(yaml.compose(text), yaml.MappingNode):

@@ -42,7 +42,7 @@ def writing() -> Iterator[None]:
 
 def new_folder(command: str, output: str | None) -> Path:
     if output is not None:
-        path = Path(output).expanduser()
+        path = Path(os.path.expanduser(output))
         path.mkdir(parents=True, exist_ok=True)
         if any(path.iterdir()):
             raise ConfigError(f"output={output} is not empty; name a new or empty folder")

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from epmoe.config import FLOAT_DTYPES, whole_number
-from epmoe.errors import ConfigError
+from epmoe.errors import ConfigError, InputError
+from epmoe.routing import route
 
 _PACKAGE = Path(__file__).parents[1]
 # The wheel carries the folder inside the package; a checkout has it beside the package.
@@ -49,6 +50,12 @@ class Model:
         """The keyword arguments of `route`, but for `bias`."""
         names = ("scoring", "renormalize", "groups", "top_groups", "scale")
         return {name: getattr(self, name) for name in names}
+
+    def check_routing(self) -> None:
+        try:
+            route(torch.zeros(1, self.num_experts), self.top_k, **self.route_options())
+        except InputError as error:
+            raise ConfigError(f"model: {error}") from None
 
 
 @dataclass(kw_only=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from typing import Any
 from epmoe.errors import ConfigError, Error
 from epmoe.experiments.compose import Composer, argument_parser, config_files
 from epmoe.experiments.failure import Ending
+from epmoe.experiments.files import user_path
 from epmoe.experiments.folder import FORMAT, RunFolder, new_folder, writing
 from epmoe.experiments.grid import Grid, make_grid
 from epmoe.experiments.launch import torchrun_world_size
@@ -67,8 +69,8 @@ def run_command(command: str, schema: type, arguments: Sequence[str], prepare: P
 def _config_folder(name: str | None) -> Path | None:
     if name is None:
         return None
-    folder = Path(name).expanduser()
-    if not any((folder / group).is_dir() for group in ("model", "experiment")):
+    folder = user_path(name)
+    if not any(os.path.isdir(folder / group) for group in ("model", "experiment")):
         raise ConfigError(f"--config-dir {name} must be a folder that holds model/ or experiment/")
     return folder
 

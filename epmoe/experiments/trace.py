@@ -15,7 +15,7 @@ from torch import Tensor
 from epmoe.config import MAX_EXPERTS, MAX_TOKENS, whole_number
 from epmoe.errors import ConfigError
 from epmoe.experiments.compose import load_settings
-from epmoe.experiments.files import read_prompts
+from epmoe.experiments.files import read_prompts, user_path
 from epmoe.experiments.progress import progress_bar
 from epmoe.experiments.settings import DTYPES, one_of
 from epmoe.experiments.trace_file import Trace
@@ -46,10 +46,10 @@ def main(arguments: list[str]) -> int:
     settings = load_settings("trace", TraceSettings, arguments)
     if settings.prompts is None:
         raise ConfigError("give prompts=FILE, a text file with one prompt on each line")
-    prompts, output = read_prompts(settings.prompts), Path(settings.output).expanduser()
+    prompts, output = read_prompts(settings.prompts), user_path(settings.output)
     if os.path.lexists(output):
         raise ConfigError(f"output={output} exists; name a new file")
-    if not output.parent.is_dir() or not os.access(output.parent, os.W_OK):
+    if not os.path.isdir(output.parent) or not os.access(output.parent, os.W_OK):
         raise ConfigError(f"cannot write {output}: {output.parent} is not a writable folder")
 
     model, tokenizer = _load(settings)
@@ -77,7 +77,7 @@ def _load(settings: TraceSettings) -> tuple[Any, Any]:
     name = os.path.expanduser(settings.checkpoint)
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        model, loading = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
             dtype=DTYPES[settings.dtype],
             device_map="auto" if on_gpu else None,
@@ -87,6 +87,7 @@ def _load(settings: TraceSettings) -> tuple[Any, Any]:
     except Exception as error:  # transformers has no base class for a bad checkpoint
         cause = str(error).strip().partition("\n")[0]
         raise ConfigError(f"cannot load checkpoint {settings.checkpoint}: {cause}") from None
+    model, loading = loaded
     if missing := sorted(loading["missing_keys"]):  # transformers would fill them at random
         raise ConfigError(f"checkpoint {settings.checkpoint} has no tensor {missing[0]}")
     return model, tokenizer

@@ -27,6 +27,7 @@ _SHARED = "* The ranks share a GPU under MPS: they talk through its memory, not 
 def chosen_cells(settings: BenchSettings) -> list[Cell]:
     if model := settings.model:
         config_for(model, 1)  # refuses an impossible shape
+        model.check_routing()
         if model.intermediate < 8 or model.intermediate % 8:
             raise ConfigError(f"intermediate must be a multiple of 8, got {model.intermediate}")
     every = standard_cells(*map(compose.load_model, ("default", "deepseek_v3", "qwen3_30b")))

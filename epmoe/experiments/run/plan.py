@@ -4,17 +4,14 @@ import dataclasses
 import os
 from dataclasses import dataclass
 
-import torch
-
 from epmoe.config import MAX_HIDDEN, MAX_RANKS, MAX_TOKENS, MoEConfig, whole_number
-from epmoe.errors import ConfigError, InputError
+from epmoe.errors import ConfigError
 from epmoe.experiments.launch import torchrun_world_size
 from epmoe.experiments.run.routes import Routes, make_routes
 from epmoe.experiments.settings import DTYPES, Common, Model, one_of
 from epmoe.experts.problem import ACTIVATIONS, TILE_ORDERS
 from epmoe.placement import map_experts
 from epmoe.planner import plan_placement
-from epmoe.routing import route
 from epmoe.window.layout import window_bytes
 
 _DEFAULT_RANKS = 4
@@ -114,10 +111,7 @@ def _check_model(model: Model, config: MoEConfig) -> None:
         raise ConfigError(f"model.intermediate must be a multiple of 8, got {model.intermediate}")
     if model.shared_gate and config.shared_ranks:
         raise ConfigError(f"{model.name} gates its shared expert, which needs shared_ranks=0")
-    try:
-        route(torch.zeros(1, model.num_experts), model.top_k, **model.route_options())
-    except InputError as error:
-        raise ConfigError(f"model: {error}") from None
+    model.check_routing()
 
 
 def _bytes_per_channel(config: MoEConfig) -> int:

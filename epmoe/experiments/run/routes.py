@@ -1,6 +1,6 @@
 """The workloads: how many tokens each rank has, and which experts they choose."""
 
-import math
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from epmoe.errors import ConfigError
+from epmoe.experiments.files import user_path
 from epmoe.experiments.settings import CONFIGS, Model, one_of
 from epmoe.experiments.trace_file import read_trace
 
@@ -66,7 +67,7 @@ def make_routes(
     zipf_exponent: float,
     trace_layer: int | None,
 ) -> Routes:
-    if not (math.isfinite(zipf_exponent) and 0 <= zipf_exponent <= _MAX_EXPONENT):
+    if not 0 <= zipf_exponent <= _MAX_EXPONENT:
         raise ConfigError(f"zipf_exponent must be from 0 to {_MAX_EXPONENT}, got {zipf_exponent}")
     experts, top_k, counts = model.num_experts, model.top_k, [tokens] * ranks
     if workload not in DRAWN:
@@ -87,8 +88,8 @@ def make_routes(
 
 def _recorded(workload: str, model: Model, layer: int | None) -> tuple[str, Tensor]:
     shipped = shipped_traces()
-    path = shipped.get(workload, Path(workload).expanduser())
-    if not path.suffix and not path.is_file():
+    path = shipped.get(workload, user_path(workload))
+    if not path.suffix and not os.path.isfile(path):
         one_of("workload", workload, [*DRAWN, *shipped, "or a trace's path"])
     trace = read_trace(path)
     if (trace.num_experts, top_k := trace.ids.shape[2]) != (model.num_experts, model.top_k):
