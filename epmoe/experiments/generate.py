@@ -156,6 +156,8 @@ def _generate(rank: Rank, settings: GenerateSettings, folder: RunFolder) -> int:
         exchange.check()
 
     given = prompt.shape[1]
+    shown = tokens[given:] if settings.chat else tokens
+    text = tokenizer.decode(shown, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     result = {
         "hardware": rank.hardware,
         "ranks": ranks,
@@ -164,7 +166,7 @@ def _generate(rank: Rank, settings: GenerateSettings, folder: RunFolder) -> int:
         "kernel": kernel_name(rank.device, DTYPES[dtype]),
         "prompt_tokens": given,
         "tokens": tokens[given:],
-        "text": tokenizer.decode(tokens[given if settings.chat else 0 :], skip_special_tokens=True),
+        "text": text,
         "seconds": seconds,
     }
     if rank.index == 0:
