@@ -18,6 +18,8 @@ from epmoe.integrations.transformers.weights import ffn_arguments
 class ExpertParallel(EPImplementation):
     """transformers makes one for each layer."""
 
+    num_local_experts: Any  # an int, which transformers reads from an untyped module attribute
+
     def __init__(self, experts: Any, ep_mesh: Any, tp_mesh: Any) -> None:
         super().__init__(experts, ep_mesh, tp_mesh)
         self._module = experts
