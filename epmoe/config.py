@@ -16,8 +16,9 @@ MAX_TOKENS = 1 << 20
 MAX_HIDDEN = 1 << 17
 MAX_SHARED_EXPERTS = 8
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-QUANTIZED_DTYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
-FP8_GROUP = 128  # values that share one scale
+FP8 = torch.float8_e4m3fn
+QUANTIZED_DTYPES = {"fp8": FP8, "int8": torch.int8}
+FP8_GROUP = 128  # values of a row that share one scale; in weights, so do as many rows
 
 
 def whole_number(name: str, value: Any, low: int, high: int) -> int:
@@ -110,5 +111,10 @@ def payload_dtype(config: MoEConfig) -> torch.dtype:
     return QUANTIZED_DTYPES[config.quantize] if config.quantize else config.dtype
 
 
+def fp8_groups(values: int) -> int:
+    """The scales along an axis. The last group may be short."""
+    return -(-values // FP8_GROUP)
+
+
 def scales_per_row(config: MoEConfig) -> int:
-    return {None: 0, "int8": 1, "fp8": -(-config.hidden // FP8_GROUP)}[config.quantize]
+    return {None: 0, "int8": 1, "fp8": fp8_groups(config.hidden)}[config.quantize]

@@ -75,6 +75,13 @@ def quantize(x: Tensor, kind: str) -> tuple[Tensor, Tensor]:
     return rows.contiguous(), (peak / limit)[..., 0]
 
 
+def dequantize(values: Tensor, scales: Tensor, *, rows_per_scale: int = 1) -> Tensor:
+    """FP8 `values` `[..., rows, width]` in float64. Weights have 128 rows for each scale."""
+    rows, width = values.shape[-2:]
+    factors = scales.repeat_interleave(rows_per_scale, -2).repeat_interleave(FP8_GROUP, -1)
+    return values.double() * factors[..., :rows, :width]
+
+
 def destinations(
     config: MoEConfig, world_size: int, source: int, ids: Tensor, active: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -169,10 +176,19 @@ def expert(
     activation: str = "swiglu",
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    gate_up_scales: Tensor | None = None,
+    down_scales: Tensor | None = None,
 ) -> Tensor:
-    """One expert on some rows, in float64."""
+    """One expert on some rows, in float64. With FP8 weights, the activation is rounded to FP8."""
     first, second = (None if b is None else b.double() for b in (gate_up_bias, down_bias))
+    if gate_up_scales is not None and down_scales is not None:
+        matrices = len(gate_up) // down.shape[1]  # gate and up have blocks of their own
+        halves = (tensor.unflatten(0, (matrices, -1)) for tensor in (gate_up, gate_up_scales))
+        gate_up = dequantize(*halves, rows_per_scale=FP8_GROUP).flatten(0, 1)
+        down = dequantize(down, down_scales, rows_per_scale=FP8_GROUP)
     hidden = activate(F.linear(x.double(), gate_up.double(), first), activation)
+    if down_scales is not None:
+        hidden = dequantize(*quantize(hidden, "fp8"))
     return F.linear(hidden, down.double(), second)
 
 
@@ -185,12 +201,19 @@ def expert_ffn(
     activation: str = "swiglu",
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    scales: Tensor | None = None,
+    gate_up_scales: Tensor | None = None,
+    down_scales: Tensor | None = None,
 ) -> Tensor:
-    """The valid rows only, in float64."""
-    outputs = [x[:0].double()]
+    """The valid rows only, in float64. With FP8 weights, other rows are rounded to FP8 first."""
+    if scales is not None:
+        x = dequantize(x, scales)
+    elif down_scales is not None:
+        x = dequantize(*quantize(x, "fp8"))
+    outputs, optional = [x[:0].double()], (gate_up_bias, down_bias, gate_up_scales, down_scales)
     for e, rows in enumerate(x[: int(counts.sum())].split(counts.tolist())):
-        biases = (None if b is None else b[e] for b in (gate_up_bias, down_bias))
-        outputs.append(expert(rows, gate_up[e], down[e], activation, *biases))
+        of_expert = (None if tensor is None else tensor[e] for tensor in optional)
+        outputs.append(expert(rows, gate_up[e], down[e], activation, *of_expert))
     return torch.cat(outputs)
 
 

@@ -26,7 +26,7 @@ TRITON_DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
 
 
 def runs_triton(test):
-    """On the GPU, and on the CPU inside `test_triton_in_its_interpreter`."""
+    """On the GPU, and on the CPU inside `interpret`."""
     return test if INTERPRETED else pytest.mark.gpu(NEEDS_GPU(test))
 
 
@@ -83,16 +83,20 @@ def test_triton_fp32_with_counts_past_the_rows():
     run_checked(case, lambda **given: triton_ffn(**given | {"counts": overrun}))
 
 
-def test_triton_in_its_interpreter():
+def interpret(file, chosen, passes):
     """In a new process, because Triton reads the switch when it is imported."""
-    chosen = "test_triton_visits or test_triton_matches or test_triton_fp32"
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", __file__, "-k", chosen],
+        [sys.executable, "-m", "pytest", "-q", file, "-k", chosen],
         env=os.environ | {"TRITON_INTERPRET": "1"},
         capture_output=True,
         text=True,
     )
-    assert result.returncode == 0 and "8 passed" in result.stdout, result.stdout + result.stderr
+    passed = result.returncode == 0 and f"{passes} passed" in result.stdout
+    assert passed, result.stdout + result.stderr
+
+
+def test_triton_in_its_interpreter():
+    interpret(__file__, "test_triton_visits or test_triton_matches or test_triton_fp32", passes=8)
 
 
 @pytest.mark.parametrize(

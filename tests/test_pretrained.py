@@ -51,17 +51,17 @@ def moe_block(layer):
     return getattr(layer, "block_sparse_moe", None) or layer.mlp
 
 
-def save_random_model(folder, case, **save_options):
+def save_random_model(folder, case, sizes=None, **save_options):
     """A small checkpoint, with an input and its block's output in `probe.safetensors`."""
     import transformers
 
     model_type, _, options = FAMILIES[case]
     config = transformers.AutoConfig.for_model(
         model_type,
-        **{"vocab_size": 32, "hidden_size": H, "intermediate_size": INNER, "num_hidden_layers": 2},
+        **{"vocab_size": 32, "intermediate_size": INNER, "num_hidden_layers": 2},
         **{"num_attention_heads": 2, "num_key_value_heads": 2, "num_experts_per_tok": K},
         **{"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2},
-        **options,
+        **{"hidden_size": H} | options | (sizes or {}),
     )
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
@@ -69,7 +69,7 @@ def save_random_model(folder, case, **save_options):
         for name, tensor in moe_block(layer).state_dict().items():
             tensor.normal_(std=0.5 if "gate_up" in name else 0.15)  # some pass gpt-oss's clamp
     model.save_pretrained(folder, **save_options)
-    x = torch.randn(1, 40, H)
+    x = torch.randn(1, 40, config.hidden_size)
     with torch.no_grad():
         out = moe_block(model.model.layers[LAYER])(x)
     out = out[0] if isinstance(out, tuple) else out
@@ -162,7 +162,7 @@ def write(name, content):
 ROUTER_ELSEWHERE = json.dumps({"weight_map": {f"model.layers.{LAYER}.mlp.gate.weight": "../x"}})
 DAMAGE = {
     "model_type='phimoe' is not supported": edit_config(model_type="phimoe"),
-    r"quantised weights \(fp8\)": edit_config(quantization_config={"quant_method": "fp8"}),
+    r"quantised weights \(mxfp4\)": edit_config(quantization_config={"quant_method": "mxfp4"}),
     "hidden_act='relu' is not supported": edit_config(hidden_act="relu"),
     "topk_method='other' is not supported": edit_config(topk_method="other"),
     r"MoEConfig with top_k=4 \(not 2\)": edit_config(num_experts_per_tok=4),

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from epmoe.config import FP8_GROUP, MoEConfig, pairs_per_token, payload_dtype
+from epmoe.config import MoEConfig, pairs_per_token, payload_dtype
 from epmoe.errors import InputError
 from epmoe.exchange.backend import Backend, ExpertBuffers, RankBuffers
 from epmoe.exchange.faults import Fault, bad_id_error, peer_error
 from epmoe.exchange.handshake import Faults
 from epmoe.placement import map_experts
+from epmoe.quantization import quantize
 from epmoe.window.team import Team
 
 
@@ -135,7 +135,7 @@ class EagerBackend(Backend):
         if not self._config.quantize:
             return {"rows": x}
         if scales is None:
-            x, scales = _quantize(x, payload_dtype(self._config))
+            x, scales = quantize(x, payload_dtype(self._config))
         return {"rows": x, "scales": scales}
 
     def _find_pairs(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -241,16 +241,3 @@ def as_bytes(rows: Tensor) -> Tensor:
     if not rows.numel():  # its strides may be anything
         return rows.new_empty((len(rows), rows.shape[1] * rows.itemsize), dtype=torch.uint8)
     return rows.flatten().view(torch.uint8).view(len(rows), -1)
-
-
-def _quantize(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    hidden = x.shape[1]
-    integer = dtype == torch.int8
-    width, largest = (hidden, 127.0) if integer else (FP8_GROUP, torch.finfo(dtype).max)
-    groups = -(-hidden // width)
-    values = F.pad(x.float(), (0, groups * width - hidden)).view(len(x), groups, width)
-    peaks = values.abs().amax(2).clamp_(min=1e-10)
-    # A tensor, as PyTorch divides by or into a Python number through a rounded reciprocal.
-    top = peaks.new_full((1, 1), largest)
-    scaled = (values * (top / peaks)[..., None]).clamp_(-largest, largest).flatten(1)[:, :hidden]
-    return (scaled.round() if integer else scaled).to(dtype).contiguous(), peaks / top

@@ -29,7 +29,6 @@ def _from_hugging_face(path: Path) -> dict[str, Any]:
     values = read_json(path)
     if isinstance(text_config := values.pop("text_config", None), dict):
         values |= text_config
-    values.pop("quantization_config", None)  # no weights are read
     source: Any = SimpleNamespace(config=values, error=lambda text: ConfigError(f"{path}: {text}"))
     config = ModelConfig(source)
 

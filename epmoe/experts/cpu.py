@@ -1,14 +1,16 @@
 """The experts on a CPU, one after another.
 
-Most CPUs multiply 16-bit floats slowly or not at all, so weights are widened a slice at a time,
-small enough to be multiplied while it is still in the cache.
+Most CPUs multiply 8-bit and 16-bit floats slowly or not at all, so weights are widened a slice at a
+time, small enough to be multiplied while it is still in the cache.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from epmoe.config import FP8, FP8_GROUP, fp8_groups
 from epmoe.experts.problem import Problem
+from epmoe.quantization import dequantize, quantize
 
 _SLICE_VALUES = 1 << 18
 _ROWS_AT_ONCE = 2048  # bounds the temporaries
@@ -16,15 +18,20 @@ _ROWS_AT_ONCE = 2048  # bounds the temporaries
 _INVARIANT_ROWS = 16
 
 
-def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """In the dtype of `rows`."""
+def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None) -> Tensor:
+    """In the dtype of `rows`. `scales` has a row for each row of FP8 weights."""
     if weight.dtype == rows.dtype:
         return F.linear(rows, weight, bias)
     step = max(64, _SLICE_VALUES // weight.shape[1])
     widened = rows.new_empty((min(step, len(weight)), weight.shape[1]))
     transposed = rows.new_empty((len(weight), len(rows)))
-    for part, target in zip(weight.split(step), transposed.split(step), strict=True):
-        torch.mm(widened[: len(part)].copy_(part), rows.T, out=target)
+    for top in range(0, len(weight), step):
+        part, wide = slice(top, top + step), widened[: len(weight) - top]
+        if scales is None:
+            wide.copy_(weight[part])
+        else:
+            dequantize(weight[part], scales[part], wide)
+        torch.mm(wide, rows.T, out=transposed[part])
     result = transposed.T.contiguous()
     return result if bias is None else result.add_(bias)
 
@@ -41,26 +48,49 @@ def _activate(projected: Tensor, activation: str) -> Tensor:
     return (gate * 1.702).sigmoid_().mul_(gate).mul_(up.clamp_(-7.0, 7.0).add_(1.0))
 
 
+def _through_fp8(rows: Tensor) -> Tensor:
+    return dequantize(*quantize(rows, FP8), torch.empty_like(rows))
+
+
+def _scales_by_row(blocks: Tensor | None, expert: int, height: int) -> Tensor | None:
+    """For weights that are made of matrices of `height` rows, each with blocks of its own."""
+    if blocks is None:
+        return None
+    matrices = blocks[expert].unflatten(0, (-1, fp8_groups(height)))
+    return matrices.repeat_interleave(FP8_GROUP, 1)[:, :height].flatten(0, 1)
+
+
 def _expert(problem: Problem, expert: int, rows: Tensor) -> Tensor:
     first_bias, second_bias = (
         None if bias is None else bias[expert] for bias in (problem.gate_up_bias, problem.down_bias)
     )
-    inner = _activate(_linear(rows, problem.gate_up[expert], first_bias), problem.activation)
-    return _linear(inner, problem.down[expert], second_bias)
+    gate_up, down = problem.gate_up[expert], problem.down[expert]
+    first_scales = _scales_by_row(problem.scales.gate_up, expert, down.shape[1])
+    second_scales = _scales_by_row(problem.scales.down, expert, down.shape[0])
+    inner = _activate(_linear(rows, gate_up, first_bias, first_scales), problem.activation)
+    if down.dtype == FP8:
+        inner = _through_fp8(inner)
+    return _linear(inner, down, second_bias, second_scales)
+
+
+def _widened_rows(problem: Problem, part: slice, dtype: torch.dtype) -> Tensor:
+    rows, scales = problem.x[part], problem.scales.x
+    if scales is not None:
+        return dequantize(rows, scales[part], torch.empty_like(rows, dtype=dtype))
+    return _through_fp8(rows.to(dtype)) if problem.down.dtype == FP8 else rows.to(dtype)
 
 
 def run(problem: Problem) -> None:
     step = _INVARIANT_ROWS if problem.batch_invariant else _ROWS_AT_ONCE
+    # In float64, what the thread count may still change is rounded away.
+    dtype = torch.float64 if problem.batch_invariant else torch.float32
     end = 0
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         for expert, count in enumerate(problem.counts.tolist()):
             start, end = end, min(end + max(count, 0), len(problem.x))
             for first in range(start, end, step):
                 size = min(step, end - first)
-                rows = problem.x[first : first + size]
+                rows = _widened_rows(problem, slice(first, first + size), dtype)
                 if problem.batch_invariant:
-                    # In float64, what the thread count may still change is rounded away.
-                    rows = F.pad(rows.double(), (0, 0, 0, step - size))
-                else:
-                    rows = rows.float()
+                    rows = F.pad(rows, (0, 0, 0, step - size))
                 problem.out[first : first + size] = _expert(problem, expert, rows)[:size]

@@ -23,7 +23,37 @@ def locate_tile(index, height, COLUMNS: tl.constexpr, band):  # type: ignore[no-
 
 
 @triton.jit
-def _activate(gate, up, ACTIVATION: tl.constexpr):  # type: ignore[no-untyped-def]
+def lay_out_experts(  # type: ignore[no-untyped-def]
+    counts, experts, capacity, EXPERT_SLOTS: tl.constexpr, TILE_ROWS: tl.constexpr
+):
+    """For each slot: its number, its first and end row, its row tiles and their running sum."""
+    slots = tl.arange(0, EXPERT_SLOTS)
+    asked = tl.maximum(tl.load(counts + slots, mask=slots < experts, other=0), 0).to(tl.int64)
+    asked_ends = tl.cumsum(asked, 0)
+    ends = tl.minimum(asked_ends, capacity).to(tl.int32)
+    starts = tl.minimum(asked_ends - asked, capacity).to(tl.int32)
+    heights = tl.cdiv(ends - starts, TILE_ROWS)
+    return slots, starts, ends, heights, tl.cumsum(heights, 0)
+
+
+@triton.jit
+def find_tile(  # type: ignore[no-untyped-def]
+    ticket, layout, band, COLUMNS: tl.constexpr, PARTS: tl.constexpr, TILE_ROWS: tl.constexpr
+):
+    """The expert, the rows, which of them are its own, and the column. A tile has PARTS tickets."""
+    slots, starts, ends, heights, height_ends = layout
+    expert = tl.sum((height_ends <= ticket // (COLUMNS * PARTS)).to(tl.int32))
+    chosen = slots == expert
+    height = tl.sum(tl.where(chosen, heights, 0))
+    index = ticket // PARTS - (tl.sum(tl.where(chosen, height_ends, 0)) - height) * COLUMNS
+    row_tile, column = locate_tile(index, height, COLUMNS, band)
+    rows = tl.sum(tl.where(chosen, starts, 0)) + row_tile * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    row_valid = (rows < tl.sum(tl.where(chosen, ends, 0)))[:, None]
+    return expert, rows.to(tl.int64)[:, None], row_valid, column
+
+
+@triton.jit
+def activate(gate, up, ACTIVATION: tl.constexpr):  # type: ignore[no-untyped-def]
     # Clamps are comparisons, which let a NaN through as PyTorch does.
     if ACTIVATION == "swiglu":
         gate = gate * tl.sigmoid(gate) * up
@@ -70,24 +100,11 @@ def grouped_gemm(  # type: ignore[no-untyped-def]
     HEIGHT: tl.constexpr = 2 * WIDTH if GATED else WIDTH  # of one expert's weights
     PARTS: tl.constexpr = 1 if JOIN else SPLITS
 
-    slots = tl.arange(0, EXPERT_SLOTS)
-    asked = tl.maximum(tl.load(counts + slots, mask=slots < experts, other=0), 0).to(tl.int64)
-    asked_ends = tl.cumsum(asked, 0)
-    ends = tl.minimum(asked_ends, capacity).to(tl.int32)
-    starts = tl.minimum(asked_ends - asked, capacity).to(tl.int32)
-    heights = tl.cdiv(ends - starts, TILE_ROWS)
-    height_ends = tl.cumsum(heights, 0)
-
+    layout = lay_out_experts(counts, experts, capacity, EXPERT_SLOTS, TILE_ROWS)
+    _, _, _, heights, _ = layout
     ticket, tickets = tl.program_id(0), tl.sum(heights) * COLUMNS * PARTS
     while ticket < tickets:
-        expert = tl.sum((height_ends <= ticket // (COLUMNS * PARTS)).to(tl.int32))
-        chosen = slots == expert
-        height = tl.sum(tl.where(chosen, heights, 0))
-        index = ticket // PARTS - (tl.sum(tl.where(chosen, height_ends, 0)) - height) * COLUMNS
-        row_tile, column = locate_tile(index, height, COLUMNS, band)
-        rows = tl.sum(tl.where(chosen, starts, 0)) + row_tile * TILE_ROWS + tl.arange(0, TILE_ROWS)
-        row_valid = (rows < tl.sum(tl.where(chosen, ends, 0)))[:, None]
-        rows = rows.to(tl.int64)[:, None]
+        expert, rows, row_valid, column = find_tile(ticket, layout, band, COLUMNS, PARTS, TILE_ROWS)
         channels = (column * TILE_WIDTH + tl.arange(0, TILE_WIDTH))[None, :]
         channel_valid = channels < WIDTH
         valid = row_valid & channel_valid
@@ -127,7 +144,7 @@ def grouped_gemm(  # type: ignore[no-untyped-def]
                 gate += tl.load(biases + weight_rows, mask=channel_valid).to(tl.float32)
                 if GATED:
                     up += tl.load(biases + weight_rows + WIDTH, mask=channel_valid).to(tl.float32)
-            result = _activate(gate, up, ACTIVATION).to(target.dtype.element_ty)
+            result = activate(gate, up, ACTIVATION).to(target.dtype.element_ty)
             tl.store(target + rows * WIDTH + channels, result, mask=valid)
         ticket += tl.num_programs(0)
 
@@ -159,6 +176,10 @@ def choose_tiling(problem: Problem) -> Tiling:
     return FEW_ROWS if room <= 64 else SOME_ROWS if room <= 512 else MANY_ROWS
 
 
+def expert_slots(experts: int) -> int:
+    return max(32, 1 << (experts - 1).bit_length())
+
+
 def constants(
     depth: int, width: int, activation: str, experts: int, split_k: int, tiling: Tiling
 ) -> dict[str, int | str]:
@@ -170,7 +191,7 @@ def constants(
         "ACTIVATION": activation,
         "GATED": gated,
         "SPLITS": min(split_k, -(-depth // tiling.step)),
-        "EXPERT_SLOTS": max(32, 1 << (experts - 1).bit_length()),
+        "EXPERT_SLOTS": expert_slots(experts),
         "TILE_ROWS": tiling.rows,
         "TILE_WIDTH": tiling.weight_rows // (2 if gated else 1),
         "STEP": tiling.step,

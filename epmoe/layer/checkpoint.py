@@ -41,8 +41,6 @@ class Checkpoint:
             view = self._shard(self._shard_of[tensor]).get_slice(tensor)
         except SafetensorError as error:
             raise self.error(f"{self._shard_of[tensor]}: {error}") from None
-        if view.get_dtype() not in ("BF16", "F16", "F32"):
-            raise self.error(f"{tensor} is {view.get_dtype()}; quantised weights are not supported")
         return view
 
     def _find(self, file: str) -> Path | None:

@@ -4,9 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from epmoe.config import FP8_GROUP
 from epmoe.layer.checkpoint import Checkpoint
 
 _ACTIVATIONS = {"silu": "swiglu", "swish": "swiglu", "gelu_pytorch_tanh": "geglu"}
+_FP8_SCHEME = {
+    "fmt": "e4m3",
+    "expert_dtype": "fp8",
+    "weight_block_size": [FP8_GROUP, FP8_GROUP],
+    "activation_scheme": "dynamic",
+}
 _REQUIRED = object()
 
 
@@ -108,13 +115,28 @@ FAMILIES: dict[str, Callable[[ModelConfig], Family]] = {
 }
 
 
+def holds_fp8(checkpoint: Checkpoint) -> bool:
+    """Whether experts may be FP8 with block scales. Any other quantisation is refused by name."""
+    quantization = ModelConfig(checkpoint).get("quantization_config", None)
+    if not quantization:
+        return False
+    method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+    if method != "fp8":
+        raise checkpoint.error(
+            f"quantised weights ({method or quantization}) are not supported, only fp8"
+        )
+    for key, supported in _FP8_SCHEME.items():
+        if (value := quantization.get(key, supported)) != supported:
+            raise checkpoint.error(
+                f"FP8 weights with {key}={value!r} are not supported, only {supported!r}"
+            )
+    return True
+
+
 def describe(checkpoint: Checkpoint) -> tuple[Family, str, int]:
     """The family, the experts' activation and top_k."""
     config = ModelConfig(checkpoint)
     config.get("model_type")
     family = FAMILIES[config.choice("model_type", *FAMILIES)](config)
-    if quantization := config.get("quantization_config", None):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise checkpoint.error(f"quantised weights ({method or quantization}) are not supported")
     activation = family.activation or _ACTIVATIONS[config.choice("hidden_act", *_ACTIVATIONS)]
     return family, activation, config.get("num_experts_per_tok")

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from epmoe.config import FP8_GROUP
+from epmoe.config import FP8
 from epmoe.errors import ConfigError, InputError
-from epmoe.exchange import Dispatched, Exchange
+from epmoe.exchange import Exchange
 from epmoe.layer.parts import Experts, Router, SharedExperts
 from epmoe.layer.rounds import RoundAgreement
 from epmoe.routing import route
@@ -145,8 +145,7 @@ class MoELayer(nn.Module):
             travelling = exchange.start_dispatch(x, ids, weights, active=active)
             shared = self.shared._serve(x, active, invariant)
             got = travelling.wait()
-        rows = received_rows(got, x.dtype)
-        y = self.experts._run(rows, got.expert_token_nums, rows, invariant)
+        y = self.experts._serve_received(got, x.dtype, invariant)
         exchange.combine(y, got, shared=shared, out=out)
 
     def _check_call(self, x: Tensor, active: Tensor | None) -> None:
@@ -162,20 +161,6 @@ class MoELayer(nn.Module):
                 raise InputError(
                     f"active must have shape {shapes[0]} or {shapes[1]}, got {list(active.shape)}"
                 )
-
-
-def received_rows(got: Dispatched, dtype: torch.dtype) -> Tensor:
-    """`expand_x` in the experts' dtype: itself, or a dequantised copy that is rounded once."""
-    if got.scales is None:
-        return got.expand_x
-    rows = torch.empty_like(got.expand_x, dtype=dtype)
-    count = len(rows) if rows.is_cuda else int(got.recv_count)
-    valid, scales = rows[:count].copy_(got.expand_x[:count]), got.scales[:count]
-    # The last scale covers the rest of a row: all of it for int8, perhaps a short group for FP8.
-    groups = scales.shape[1] - 1
-    valid[:, : groups * FP8_GROUP].unflatten(1, (groups, FP8_GROUP)).mul_(scales[:, :-1, None])
-    valid[:, groups * FP8_GROUP :].mul_(scales[:, -1:])
-    return rows
 
 
 def _check_tensor(name: str, value: Tensor, dtype: torch.dtype, device: torch.device) -> None:
@@ -211,7 +196,8 @@ def _check_parts(
                 f"but the exchange needs {count} of {config.hidden} on this rank"
             )
         for field, tensor in part.named_parameters():
-            dtype = tensor.dtype if kind is Router or field == "gate" else config.dtype
+            has_own_dtype = tensor.dtype == FP8 or field == "gate" or field.endswith("_scales")
+            dtype = tensor.dtype if kind is Router or has_own_dtype else config.dtype
             if tensor.dtype != dtype or tensor.device != exchange.device:
                 raise ConfigError(
                     f"{name}.{field} must be {dtype} on {exchange.device}, "

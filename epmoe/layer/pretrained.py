@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from epmoe.config import whole_number
+from epmoe.config import FP8, FP8_GROUP, fp8_groups, whole_number
 from epmoe.exchange import Exchange
 from epmoe.layer.checkpoint import Checkpoint
-from epmoe.layer.families import Family, describe
+from epmoe.layer.families import Family, describe, holds_fp8
 from epmoe.layer.parts import Experts, Router, SharedExperts
 
 _BLOCKS = (
@@ -25,6 +25,8 @@ _STACKED = (
 )
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _MIXTRAL_PROJECTIONS = ("w1", "w3", "w2")
+_FLOATS = ("BF16", "F16", "F32")
+_FP8 = "F8_E4M3"
 
 
 class _Block:
@@ -32,6 +34,7 @@ class _Block:
 
     def __init__(self, checkpoint: Checkpoint, family: Family, layer: int) -> None:
         self.checkpoint, self.family = checkpoint, family
+        self.weight_dtypes = (*_FLOATS, _FP8) if holds_fp8(checkpoint) else _FLOATS
         for block in _BLOCKS:
             self.prefix = block.format(layer)
             for self.router in (family.router, _RENAMED.get(family.router, family.router)):
@@ -49,10 +52,51 @@ class _Block:
             raise self.checkpoint.error(f"{self.prefix}{name} must have {axes} axes, got {shape}")
         return shape
 
-    def read(self, name: str, shape: Sequence[int], *part: int | slice) -> Tensor:
+    def read(
+        self, name: str, shape: Sequence[int], *part: int | slice, dtypes: Sequence[str] = _FLOATS
+    ) -> Tensor:
+        view = self.checkpoint.view(self.prefix + name)
+        if (dtype := view.get_dtype()) not in dtypes:
+            raise self.checkpoint.error(
+                f"{self.prefix}{name} is {dtype}; with this config.json it must be one of {dtypes}"
+            )
         if (found := self.shape(name, len(shape))) != list(shape):
             raise self.checkpoint.error(f"{self.prefix}{name} must be {list(shape)}, got {found}")
-        return self.checkpoint.view(self.prefix + name)[part or slice(None)]
+        return view[part or slice(None)]
+
+    def _matrix(
+        self, name: str, shape: Sequence[int], *part: int | slice
+    ) -> tuple[Tensor, Tensor | None]:
+        """A part of an expert's weights and, if they are FP8, the scales of its blocks."""
+        weights = self.read(name, shape, *part, dtypes=self.weight_dtypes)
+        scales = f"{name}_scale_inv"  # despite the name, weights are multiplied by it
+        if weights.dtype != FP8:
+            if self.has(scales):
+                raise self.checkpoint.error(f"{self.prefix}{name} has scales, but is not FP8")
+            return weights, None
+        blocks = []
+        for cut, size in zip(part, shape, strict=False):
+            if isinstance(cut, slice) and cut.start is not None:
+                if (length := cut.stop - cut.start) < size and length % FP8_GROUP:
+                    raise self.checkpoint.error(
+                        f"{self.prefix}{name} holds matrices of size {length}, "
+                        f"which share blocks of scales: in FP8 it must be a multiple of {FP8_GROUP}"
+                    )
+                cut = slice(cut.start // FP8_GROUP, fp8_groups(cut.stop))
+            blocks.append(cut)
+        grid = *shape[:-2], *map(fp8_groups, shape[-2:])
+        return weights, self.read(scales, grid, *blocks, dtypes=(*_FLOATS, "F8_E8M0")).float()
+
+    def _join(self, owner: str, *matrices: tuple[Tensor, Tensor | None]) -> dict[str, Tensor]:
+        """The arguments of `Experts` from gate, up and down."""
+        (gate, up, down), scales = zip(*matrices, strict=True)
+        scales = tuple(of_matrix for of_matrix in scales if of_matrix is not None)
+        if 0 < len(scales) < len(matrices):
+            raise self.checkpoint.error(f"only some of the weights of {self.prefix}{owner} are FP8")
+        weights = {"gate_up": torch.cat([gate, up]), "down": down}
+        if not scales:
+            return weights
+        return weights | {"gate_up_scales": torch.cat(scales[:2]), "down_scales": scales[2]}
 
     def shared_expert(self, index: int) -> dict[str, Tensor]:
         assert self.family.shared is not None
@@ -67,10 +111,12 @@ class _Block:
         for gate_up, down in _STACKED:
             if self.has(gate_up):
                 count, hidden, inner = self.num_experts, self.hidden, self.shape(down, 3)[2]
-                return {
-                    "gate_up": self.read(gate_up, (count, 2 * inner, hidden), expert),
-                    "down": self.read(down, (count, hidden, inner), expert),
-                }
+                halves = slice(0, inner), slice(inner, 2 * inner)
+                return self._join(
+                    "experts",
+                    *(self._matrix(gate_up, (count, 2 * inner, hidden), expert, h) for h in halves),
+                    self._matrix(down, (count, hidden, inner), expert),
+                )
         mlp = f"experts.{expert}"
         return self._mlp(
             mlp, _MIXTRAL_PROJECTIONS if self.has(f"{mlp}.w1.weight") else _PROJECTIONS
@@ -87,10 +133,11 @@ class _Block:
         if inner % parts:
             raise self.checkpoint.error(f"{self.prefix}{down} does not hold {parts} equal experts")
         part = slice(index * inner // parts, (index + 1) * inner // parts)
-        return {
-            "gate_up": torch.cat([self.read(n, (inner, self.hidden), part) for n in (gate, up)]),
-            "down": self.read(down, (self.hidden, inner), slice(None), part),
-        }
+        return self._join(
+            mlp,
+            *(self._matrix(name, (inner, self.hidden), part) for name in (gate, up)),
+            self._matrix(down, (self.hidden, inner), slice(None), part),
+        )
 
     def _interleaved(self, expert: int) -> dict[str, Tensor]:
         gate_up, down = _STACKED[0]
@@ -109,12 +156,15 @@ def _stack(block: _Block, experts: Sequence[int], exchange: Exchange) -> dict[st
     """The experts on the exchange's device. The host holds one at a time."""
     stacks: dict[str, Tensor] = {}
     for place, expert in enumerate(experts or [0]):  # a rank with none still needs the shapes
-        for name, tensor in block.expert(expert).items():
+        tensors = block.expert(expert)
+        if place and tensors.keys() != stacks.keys():
+            raise block.checkpoint.error(f"only one of experts {experts[0]} and {expert} is FP8")
+        for name, tensor in tensors.items():
             shape = (len(experts), *tensor.shape)
             if not place:
-                stacks[name] = torch.empty(
-                    shape, dtype=exchange.config.dtype, device=exchange.device
-                )
+                as_stored = tensor.dtype == FP8 or name.endswith("_scales")
+                dtype = tensor.dtype if as_stored else exchange.config.dtype
+                stacks[name] = torch.empty(shape, dtype=dtype, device=exchange.device)
             if stacks[name].shape != shape:
                 raise block.checkpoint.error(f"experts {experts[0]} and {expert} differ in shape")
             if experts:

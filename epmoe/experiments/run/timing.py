@@ -12,7 +12,6 @@ from torch import Tensor
 from epmoe.experiments.progress import progress_bar
 from epmoe.experiments.ranks import Rank
 from epmoe.layer import MoELayer
-from epmoe.layer.moe import received_rows
 
 STAGES = ("route", "dispatch", "experts", "combine", "whole layer")
 _STANDS_OUT = 1.5
@@ -31,11 +30,10 @@ def _run_stages(layer: MoELayer, x: Tensor, mark: Callable[[int], object]) -> No
     mark(1)
     got = exchange.dispatch(x, ids, weights)
     mark(2)
-    rows = received_rows(got, x.dtype)
-    layer.experts._run(rows, got.expert_token_nums, rows, batch_invariant=False)
+    y = layer.experts._serve_received(got, x.dtype, batch_invariant=False)
     mark(3)
-    exchange.combine(rows, got)
-    del rows
+    exchange.combine(y, got)
+    del y
     mark(4)
     layer(x, rounds=1)
     mark(5)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from epmoe.exchange import Exchange
 from epmoe.experiments.run.plan import Plan
-from epmoe.experts import expert_ffn
 from epmoe.experts.problem import is_gated
 from epmoe.layer import Experts, MoELayer, Router, SharedExperts
 
@@ -26,16 +25,8 @@ class ScriptedRouter(Router):
 class TiledExperts(Experts):
     tile_order: str | None = None
 
-    def _run(self, rows: Tensor, counts: Tensor, out: Tensor, batch_invariant: bool) -> Tensor:
-        return expert_ffn(
-            rows,
-            counts,
-            activation=self.activation,
-            out=out,
-            batch_invariant=batch_invariant,
-            tile_order=self.tile_order,
-            **dict(self.named_parameters()),  # type: ignore[arg-type]
-        )
+    def _run(self, rows: Tensor, counts: Tensor, **options: Any) -> Tensor:
+        return super()._run(rows, counts, tile_order=self.tile_order, **options)
 
 
 class Workload:
