@@ -34,6 +34,7 @@ def run_bench(folder, *arguments, status=0, **variables):
     )
     assert done.returncode == status, done.stdout + done.stderr
     assert (folder / "results.jsonl").exists(), done.stderr
+    assert "c10d_logger" not in done.stderr  # a deprecated collective, on every rank
     return read_records(folder), done.stdout
 
 

@@ -16,6 +16,11 @@ def _buffers(problem: ExchangeProblem) -> ByRank:
     return ByRank(*(like.new_empty(rows, like.shape[1]) for like in likes))
 
 
+# torch 2.13 warns of the older names.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
 class AllGather(RoundTrip):
     """Every rank gets every token, and a reduce-scatter sums the results."""
 
@@ -30,12 +35,12 @@ class AllGather(RoundTrip):
                 (got.ids, batch.ids),
                 (got.weights, batch.weights),
             ):
-                dist.all_gather_into_tensor(whole.view(torch.uint8), own.view(torch.uint8))
+                _all_gather(whole.view(torch.uint8), own.view(torch.uint8))
         return got
 
     def combine(self) -> Tensor:
         out = torch.empty_like(self._batch.x)
-        dist.reduce_scatter_tensor(out, self._got.y)
+        _reduce_scatter(out, self._got.y)
         return out
 
 
