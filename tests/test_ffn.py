@@ -68,14 +68,14 @@ def poison_free_memory(device):
         del blocks
 
 
-def run_checked(case, function=expert_ffn, **options):
+def run_checked(case, function=expert_ffn, dtype=None, compare=assert_rows_close, **options):
     """The valid rows, after comparing them with the reference and the rest with what they were."""
     expected = reference.expert_ffn(**case)
-    out = case["x"].new_full(case["x"].shape, torch.nan)
+    out = case["x"].new_full(case["x"].shape, torch.nan, dtype=dtype)
     out[len(expected) :] = 3.0
     poison_free_memory(out.device)
     assert function(**case, out=out, **options) is out
-    assert_rows_close(out[: len(expected)], expected)
+    compare(out[: len(expected)], expected)
     assert (out[len(expected) :] == 3.0).all()
     return out[: len(expected)]
 

@@ -1,10 +1,11 @@
 """FP8 experts against the float64 reference: `expert_ffn` on every device, and in the layer."""
 
 import pytest
+import test_ffn
 import torch
 import torch.nn.functional as F
 from harness import on_ranks
-from test_ffn import NEEDS_GPU, TOLERANCE, make_case, poison_free_memory
+from test_ffn import NEEDS_GPU, TOLERANCE, make_case
 from test_layer import Model, make_config, tokens
 
 import epmoe
@@ -57,15 +58,7 @@ def assert_close(got, expected):
 
 
 def run_checked(case, function=expert_ffn, dtype=torch.bfloat16, **options):
-    """The valid rows, after comparing them with the reference and the rest with what they were."""
-    expected = reference.expert_ffn(**case)
-    out = torch.full_like(case["x"], torch.nan, dtype=dtype)
-    out[len(expected) :] = 3.0
-    poison_free_memory(out.device)
-    assert function(**case, out=out, **options) is out
-    assert_close(out[: len(expected)], expected)
-    assert (out[len(expected) :] == 3.0).all()
-    return out[: len(expected)]
+    return test_ffn.run_checked(case, function, dtype, assert_close, **options)
 
 
 def test_the_reference_is_near_the_experts_before_quantisation():

@@ -16,6 +16,7 @@ from typing import Any
 import yaml
 
 from epmoe.errors import ConfigError
+from epmoe.experiments.files import user_path
 from epmoe.experiments.settings import Common
 
 FORMAT = 1
@@ -42,7 +43,7 @@ def writing() -> Iterator[None]:
 
 def new_folder(command: str, output: str | None) -> Path:
     if output is not None:
-        path = Path(os.path.expanduser(output))
+        path = user_path(output)
         path.mkdir(parents=True, exist_ok=True)
         if any(path.iterdir()):
             raise ConfigError(f"output={output} is not empty; name a new or empty folder")

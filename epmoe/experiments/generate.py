@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from epmoe.config import whole_number
+from epmoe.config import MAX_TOKENS, whole_number
 from epmoe.errors import ConfigError
 from epmoe.experiments.folder import RunFolder
 from epmoe.experiments.launch import check_launch, launch, torchrun_world_size
@@ -34,7 +34,7 @@ class GenerateSettings(Common):
         super().__post_init__()
         one_of("dtype", self.dtype, (None, *DTYPES))
         whole_number("new_tokens", self.new_tokens, 1, 1 << 20)
-        whole_number("max_tokens", self.max_tokens, 1, 1 << 20)
+        whole_number("max_tokens", self.max_tokens, 1, MAX_TOKENS)
         if not 0 <= self.temperature < math.inf:
             raise ConfigError(f"temperature must be 0 or a positive number, got {self.temperature}")
         if not self.checkpoint:

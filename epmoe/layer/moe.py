@@ -12,7 +12,7 @@ from epmoe.config import FP8
 from epmoe.errors import ConfigError, InputError
 from epmoe.exchange import Exchange
 from epmoe.layer.parts import Experts, Router, SharedExperts
-from epmoe.layer.rounds import RoundAgreement
+from epmoe.layer.rounds import RoundAgreement, run_rounds
 from epmoe.routing import route
 
 
@@ -129,11 +129,7 @@ class MoELayer(nn.Module):
             part = slice(index * step, (index + 1) * step)
             self._round(tokens[part], None if active is None else active[part], out[part])
 
-        if agreement:
-            agreement.post(self.exchange, needed)
-        run_round(0)
-        for index in range(1, agreement.largest(self.exchange) if agreement else rounds):
-            run_round(index)
+        run_rounds(self.exchange, run_round, rounds, agreement)
         return out.view(x.shape)
 
     def _round(self, x: Tensor, active: Tensor | None, out: Tensor) -> None:

@@ -6,7 +6,7 @@ failed peer is found by the exchange. The GPU takes no part.
 """
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -66,3 +66,17 @@ class RoundAgreement:
             cause = str(error).partition("\n")[0]
             self._failure = PeerError(f"the store of the process group is gone: {cause}")
             raise self._failure from error
+
+
+def run_rounds(
+    exchange: Exchange,
+    run_round: Callable[[int], None],
+    rounds: int,
+    agreement: RoundAgreement | None,
+) -> None:
+    """Run `rounds` rounds or, with an agreement, as many as any rank needs."""
+    if agreement:
+        agreement.post(exchange, rounds)
+    run_round(0)
+    for index in range(1, agreement.largest(exchange) if agreement else rounds):
+        run_round(index)

@@ -1,6 +1,5 @@
 """`epmoe doctor`: what this machine can do, and how to mend what it cannot."""
 
-import argparse
 from collections import Counter
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from epmoe.experiments.doctor import machine
 from epmoe.experiments.doctor.finding import Finding
 from epmoe.experiments.doctor.trial import try_transports
 from epmoe.experiments.launch import torchrun_world_size
-from epmoe.experiments.settings import CONFIGS, Common
+from epmoe.experiments.settings import Common
 
 _MAX_TIMEOUT = 3600
 
@@ -90,16 +89,9 @@ def examine(settings: DoctorSettings) -> Iterator[Finding]:
 
 
 def main(arguments: list[str]) -> int:
-    from epmoe.experiments.compose import compose  # the ranks have no use for Hydra
+    from epmoe.experiments.compose import load_settings  # the ranks have no use for Hydra
 
-    keys = [line for line in (CONFIGS / "doctor.yaml").read_text().splitlines() if "  # " in line]
-    parser = argparse.ArgumentParser(
-        prog="epmoe doctor",
-        epilog="\n  ".join(["keys and their defaults:", *keys]),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("overrides", nargs="*", metavar="key=value")
-    settings = compose("doctor", DoctorSettings, parser.parse_args(arguments).overrides)
+    settings = load_settings("doctor", DoctorSettings, arguments)
     if torchrun_world_size():
         raise ConfigError("epmoe doctor starts its own ranks; run it without torchrun")
     statuses: Counter[str] = Counter()

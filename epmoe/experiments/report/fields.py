@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from epmoe.errors import ConfigError
+from epmoe.experiments.folder import FORMAT
 
 Record = dict[str, Any]
-FORMAT = 1
 LAYER_STAGES = ("route", "dispatch", "experts", "combine")
 WHOLE_LAYER = "whole layer"
 _HUGE = 1e18

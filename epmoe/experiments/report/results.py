@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from epmoe.errors import ConfigError
-from epmoe.experiments.files import read_json, read_text, read_yaml
+from epmoe.experiments.files import read_json, read_text, read_yaml, user_path
 from epmoe.experiments.report import fields
 from epmoe.experiments.report.fields import Record
 
@@ -116,7 +116,7 @@ class _Reader:
         self._seen: set[Path] = set()
 
     def read(self, argument: str) -> None:
-        top = Path(os.path.expanduser(argument))
+        top = user_path(argument)
         if os.path.isfile(top):
             self._read_results(top, str(top), top.parent if top.name == RESULTS else None)
             return

@@ -4,11 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from epmoe.config import FP8_GROUP
+from epmoe.config import FP8, FP8_GROUP, fp8_groups
 from epmoe.errors import InputError
 from epmoe.exchange import Dispatched
 
-_FP8 = torch.float8_e4m3fn
 _EXPONENTS_PER_WORD = 4
 
 
@@ -26,7 +25,7 @@ def as_words(rows: Tensor) -> Tensor:
 
 def scales_to_carry(scales: Tensor, hidden: int) -> Tensor:
     """Scales of four bytes, bit for bit, in the fp32 columns that an exchange carries."""
-    room = -(-hidden // FP8_GROUP)
+    room = fp8_groups(hidden)
     if scales.dtype not in (torch.float32, torch.int32) or scales.dim() != 2:
         raise InputError(
             f"scales must be a float32 or int32 matrix, got {scales.dtype} {list(scales.shape)}"
@@ -45,12 +44,12 @@ def quantize_by_powers_of_two(x: Tensor, packed: bool) -> tuple[Tensor, Tensor]:
     tokens, hidden = x.shape
     if packed and hidden % (multiple := FP8_GROUP * _EXPONENTS_PER_WORD):
         raise InputError(f"use_ue8m0 needs a hidden size divisible by {multiple}, got {hidden}")
-    groups = -(-hidden // FP8_GROUP)
+    groups = fp8_groups(hidden)
     values = F.pad(x.float(), (0, -hidden % FP8_GROUP)).reshape(tokens, groups, FP8_GROUP)
-    least = values.abs().amax(2).clamp_(min=1e-4) / torch.finfo(_FP8).max
+    least = values.abs().amax(2).clamp_(min=1e-4) / torch.finfo(FP8).max
     exponents = (least.view(torch.int32) + 0x7FFFFF) >> 23  # any mantissa bit rounds up
     scales = (exponents << 23).view(torch.float32)
-    rows = (values / scales[..., None]).flatten(1)[:, :hidden].to(_FP8)
+    rows = (values / scales[..., None]).flatten(1)[:, :hidden].to(FP8)
     if packed:
         words = scales.new_empty((tokens, groups // _EXPONENTS_PER_WORD), dtype=torch.int32)
         words.view(torch.uint8).copy_(exponents)

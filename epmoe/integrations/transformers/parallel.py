@@ -13,6 +13,7 @@ from epmoe.experts import expert_ffn
 from epmoe.integrations.transformers.experts import without_gradient
 from epmoe.integrations.transformers.sharing import exchanges_for
 from epmoe.integrations.transformers.weights import ffn_arguments
+from epmoe.layer.rounds import run_rounds
 
 
 class ExpertParallel(EPImplementation):
@@ -76,11 +77,7 @@ class ExpertParallel(EPImplementation):
                     f"tokens in a CUDA graph, got {len(out)}"
                 )
             agreeing = False
-        if agreeing:
-            agreement.post(exchange, rounds)
-        run_round(0)
-        for index in range(1, agreement.largest(exchange) if agreeing else rounds):
-            run_round(index)
+        run_rounds(exchange, run_round, rounds, agreement if agreeing else None)
 
     def _run_own_experts(self, got: Dispatched) -> None:
         """Another experts implementation sees each row as a token with one expert of weight 1."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from epmoe.config import MoEConfig, whole_number
+from epmoe.config import MAX_TOKENS, MoEConfig, whole_number
 from epmoe.errors import ConfigError
 from epmoe.exchange import Exchange
 from epmoe.exchange.transports import TRANSPORTS
@@ -22,7 +22,7 @@ def configure(*, max_tokens: int = 256, transport: str = "auto", timeout: float 
         max_tokens: a rank's tokens in one round. A longer batch takes several rounds.
         transport, timeout: as for `Exchange`.
     """
-    whole_number("max_tokens", max_tokens, 1, 1 << 20)
+    whole_number("max_tokens", max_tokens, 1, MAX_TOKENS)
     if transport not in TRANSPORTS:
         raise ConfigError(f"transport must be one of {TRANSPORTS}, got {transport!r}")
     if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
