@@ -17,7 +17,7 @@ FIELDS = {
     *("format", "stage", "model", "experts", "ranks", "tokens", "epmoe_us", "peers_us", "floor_us"),
     *("gpu", "shared_gpu", "ratio", "target", "verdict", "spread_us", "settings", "problems"),
 }
-RACED = ["route", "group", "ffn", "exchange_rank", "exchange_expert"]
+RACED = ["route", "group", "ffn", "ffn_fp8", "exchange_rank", "exchange_expert", "layer", "layer"]
 SMALL = ["model=granite_1b", "ranks=2", "tokens=8"]
 
 
@@ -54,13 +54,19 @@ def test_every_stage_is_timed_beside_its_peers_and_its_floor(tmp_path, device):
             assert f"{name}: {problem}" in output
     named = [{*record["peers_us"], *record["problems"]} for record in records]
     assert named[:3] == [{"vllm", "torch"}] * 2 + [{"torch", "vllm_triton", "deep_gemm"}]
-    assert all("flashinfer" in names for names in named[3:])
-    by_rank, by_expert = records[3:]
+    assert all("flashinfer" in names for names in named[4:6])
+    assert named[3] == {"deep_gemm"} and 0.01 < records[3]["error"] < 0.04
+    assert named[6] >= {"vllm_triton", "deep_gemm"} and named[7] == {"mega_moe"}
+    by_rank, by_expert, layer, fp8_layer = records[4:]
+    assert (layer["variant"], fp8_layer["variant"]) == (None, "fp8")
+    assert layer["epmoe_staged_us"] > 0 and layer["settings"]["epmoe_staged"].startswith("staged, ")
+    assert layer["crossing_bytes"] > fp8_layer["crossing_bytes"] > by_rank["crossing_bytes"]
     assert by_expert["epmoe_exact_us"] > 0
     # With top-8 of 32 experts, all these tokens go to the other rank, and one row comes back.
     assert by_rank["crossing_bytes"] == 2 * 8 * 2 * (2 * by_rank["hidden"])
     assert by_expert["exact_crossing_bytes"] > by_expert["crossing_bytes"]
     if device.type == "cpu":
+        assert set(layer["peers_us"]) == {"torch"}
         for record in (by_rank, by_expert):
             assert set(record["peers_us"]) == {"gloo_all_to_all", "gloo_all_gather"}
 
@@ -132,7 +138,9 @@ def test_ctrl_c_keeps_the_finished_cells_and_leaves_no_process(tmp_path):
     [
         ("stages=[route,rout]", "stages must be one of .* got 'rout'"),
         ("stages=[]", "selects nothing"),
-        ("ranks=9", "from 2 to 8, got 9"),
+        ("ranks=9", "from 1 to 8, got 9"),
+        ("stages=exchange_rank ranks=1", "match none"),
+        ("weights=fp4", "weights must be one of"),
         ("tokens=[8,0]", "tokens must be an integer from 1"),
         ("samples=1", "samples must be an integer from 3"),
         ("stage=route", "did you mean 'stages'"),

@@ -10,7 +10,7 @@ from epmoe.experiments.bench.team import Team
 
 
 def measure_ceilings(team: Team) -> dict[str, float]:
-    """Bytes, or bf16 operations, per second: the best of several tries, as a floor must be low."""
+    """Bytes, or operations, per second: the best of several tries, as a floor must be low."""
     values, side = (1 << 29, 8192) if team.on_gpu else (1 << 23, 256)
     source = torch.rand(values, device=team.device)
     target = torch.empty_like(source)
@@ -21,6 +21,9 @@ def measure_ceilings(team: Team) -> dict[str, float]:
         "operations": 2 * side**3 / _least_seconds(lambda: left @ right.T, team),
     }
     rates["read"] = max(rates["read"], rates["copied"])  # a sum may not keep up with memory
+    if team.on_gpu and torch.cuda.get_device_capability(team.device) >= (8, 9):
+        # Not measured: the factor is that of the data sheets.
+        rates["fp8_operations"] = 2 * rates["operations"]
     if team.on_gpu and (gpus := torch.cuda.device_count()) > 1:
         remote = torch.empty_like(source, device=f"cuda:{(team.device.index + 1) % gpus}")
         rates["linked"] = source.nbytes / _least_seconds(lambda: remote.copy_(source), team)

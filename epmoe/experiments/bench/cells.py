@@ -6,10 +6,15 @@ from typing import Any
 
 from epmoe.experiments.settings import Model
 
-RACED_STAGES = ("route", "group", "exchange_rank", "exchange_expert", "ffn")
+EXCHANGE_STAGES = ("exchange_rank", "exchange_expert")
+FFN_STAGES = ("ffn", "ffn_fp8")
+RACED_STAGES = ("route", "group", *EXCHANGE_STAGES, *FFN_STAGES, "layer")
 COST_STAGES = ("host", "compile", "growth")
 STAGES = RACED_STAGES + COST_STAGES
 FLOOR_MARGIN = 1.07  # a time within this many floors meets any target
+MEMORY_SHARE = 0.5  # the most working memory of a layer, over that of the fastest peer
+MEMORY_TOKENS = 4096  # from this batch on
+ERROR_MARGIN = 1.1  # the most error in FP8, over a peer's
 GROWTH = 10  # a growth cell is also run with this many times fewer tokens
 
 
@@ -31,7 +36,11 @@ class Cell:
     @property
     def processes(self) -> int:
         """The FFN is one rank's share of the work, run alone."""
-        return 1 if self.stage == "ffn" else self.ranks
+        return 1 if self.stage in FFN_STAGES else self.ranks
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.stage == "ffn_fp8" or self.variant == "fp8"
 
 
 def _router(experts: int) -> Model:
@@ -52,10 +61,14 @@ def standard_cells(default: Model, deepseek: Model, qwen: Model) -> list[Cell]:
     ):
         for (model, tokens), target in zip(shapes, targets, strict=True):
             cells += [Cell(stage, model, tokens, ranks, target=target) for ranks in (4, 8)]
-    for model in (default, deepseek, qwen):
-        for tokens in (8, 128, 4096):
-            target = 1.15 if model is qwen and tokens <= 128 else 1.0
-            cells.append(Cell("ffn", model, tokens, 8, target=target))
+    nine = [(model, tokens) for model in (default, deepseek, qwen) for tokens in (8, 128, 4096)]
+    cells += [Cell("ffn", m, t, 8, target=1.15 if m is qwen and t <= 128 else 1.0) for m, t in nine]
+    cells += [Cell("ffn_fp8", m, t, 8, target=1.0 if t <= 128 else 0.9) for m, t in nine]
+    cells += [Cell("layer", qwen, t, ranks, target=1.2) for ranks in (1, 4) for t in (8, 128)]
+    cells += [
+        Cell("layer", m, t, 8, target=1.2 if m is qwen and t <= 128 else 1.05) for m, t in nine
+    ]
+    cells += [Cell("layer", model, tokens, 8, "fp8") for model, tokens in nine]
     return [
         *cells,
         *(Cell("host", default, 8, ranks, target=40) for ranks in (4, 8)),
@@ -87,7 +100,7 @@ def select(
             if values:
                 of_stage = [cell for value in values for cell in _with(of_stage, key, value)]
         for cell in of_stage:
-            if cell not in chosen:
+            if cell not in chosen and (cell.ranks > 1 or stage not in EXCHANGE_STAGES):
                 chosen.append(cells[cells.index(cell)] if cell in cells else cell)
     return chosen
 
@@ -100,8 +113,9 @@ def _with(cells: list[Cell], key: str, value: Any) -> list[Cell]:
 
 def scaled_for_cpu(cell: Cell) -> Cell:
     """A cell that a laptop ends in a moment. Targets are for GPUs, so it has none."""
+    step = 16 if cell.is_fp8 else 8
     hidden, intermediate = (
-        -(-size // 256) * 8 for size in (cell.model.hidden, cell.model.intermediate)
+        -(-size // (32 * step)) * step for size in (cell.model.hidden, cell.model.intermediate)
     )
     model = replace(cell.model, hidden=hidden, intermediate=intermediate)
     tokens = cell.tokens if cell.tokens <= 256 else max(256, cell.tokens // 16)

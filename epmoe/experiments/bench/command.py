@@ -7,7 +7,7 @@ from functools import partial
 from epmoe.errors import ConfigError
 from epmoe.experiments import compose, launch
 from epmoe.experiments.bench import records
-from epmoe.experiments.bench.cells import Cell, scaled_for_cpu, select, standard_cells
+from epmoe.experiments.bench.cells import COST_STAGES, Cell, scaled_for_cpu, select, standard_cells
 from epmoe.experiments.bench.contest import Outcome
 from epmoe.experiments.bench.jobs import ranks_per_gpu
 from epmoe.experiments.bench.round_trip import config_for
@@ -32,10 +32,13 @@ def chosen_cells(settings: BenchSettings) -> list[Cell]:
             raise ConfigError(f"intermediate must be a multiple of 8, got {model.intermediate}")
     every = standard_cells(*map(compose.load_model, ("default", "deepseek_v3", "qwen3_30b")))
     cells = select(every, settings.stage_list, model, settings.token_list, settings.rank_list)
+    if settings.weights:
+        cells = [c for c in cells if c.stage != "layer" or c.is_fp8 == (settings.weights == "fp8")]
     if not cells:
         stages = ", ".join(settings.stage_list)
+        cause = "are fixed, and " if set(settings.stage_list) <= set(COST_STAGES) else "exist, but "
         raise ConfigError(
-            f"the cells of {stages} are fixed, and model, tokens and ranks match none"
+            f"the cells of {stages} {cause}model, tokens, ranks and weights match none"
         )
     return cells if settings.on_gpu else [scaled_for_cpu(cell) for cell in cells]
 
@@ -50,6 +53,7 @@ class _Report:
         if not self.records:
             rates = {kind: rate / 1e9 for kind, rate in machine.rates.items()}
             operations = rates.pop("operations", 0) / 1e3
+            rates.pop("fp8_operations", None)
             measured = [f"{rate:.0f} GB/s {kind}" for kind, rate in rates.items()]
             measured += [f"{operations:.3g} TFLOP/s in bf16"] * bool(operations)
             say(f"{machine.gpu or 'CPU'}: {', '.join(measured)}\n\n{records.HEADER}".rstrip())

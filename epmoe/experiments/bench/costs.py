@@ -1,9 +1,6 @@
 """The stages `host`, `compile` and `growth`, which hold epmoe to limits instead of peers."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,9 +11,9 @@ from epmoe.experiments.bench.cells import GROWTH, Cell
 from epmoe.experiments.bench.checking import require_close_rows
 from epmoe.experiments.bench.contest import OURS, Contest
 from epmoe.experiments.bench.exchange import Ours
+from epmoe.experiments.bench.memory import allocations
 from epmoe.experiments.bench.round_trip import ExchangeProblem, config_for
 from epmoe.experiments.bench.routing import PROBLEMS
-from epmoe.experiments.bench.team import Team
 from epmoe.experiments.bench.timing import Timing, time_call
 from epmoe.experts import expert_ffn
 from epmoe.routing import route
@@ -75,24 +72,6 @@ def measure_start(cell: Cell, contest: Contest, seed: int) -> None:
     contest.enter(OURS, Timing(elapsed, elapsed, elapsed))
 
 
-@dataclass
-class _Peak:
-    bytes: int = 0
-
-
-@contextmanager
-def _peak_memory(team: Team) -> Iterator[_Peak]:
-    """The most that the block asks of PyTorch's allocator. On the CPU that is not known."""
-    peak = _Peak()
-    if not team.on_gpu:
-        yield peak
-        return
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    yield peak
-    peak.bytes = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
-
-
 def _time_and_memory(
     cell: Cell, tokens: int, contest: Contest, seed: int, options: dict[str, Any]
 ) -> tuple[Timing, int]:
@@ -100,17 +79,17 @@ def _time_and_memory(
     if cell.variant in PROBLEMS:
         problem = PROBLEMS[cell.variant](cell.model, tokens, team, seed)
         call = problem.ours()
-        with _peak_memory(team) as peak:
+        with allocations(team) as usage:
             outputs = call(0)
         problem.verify(outputs)
-        return time_call(call, problem.rotation, team, contest.samples), peak.bytes
+        return time_call(call, problem.rotation, team, contest.samples), usage.peak
     exchanged = ExchangeProblem(cell.model, tokens, team, seed)
     with Ours(exchanged, "expert", "exact", **options) as trip:
-        with _peak_memory(team) as peak:
+        with allocations(team) as usage:
             exchanged.round(trip, 0)
         exchanged.verify(trip)
         window = window_bytes(trip.exchange.config, team.size)
-        return exchanged.time(trip, contest.samples), peak.bytes + window
+        return exchanged.time(trip, contest.samples), usage.peak + window
 
 
 def measure_growth(cell: Cell, contest: Contest, seed: int, **options: Any) -> None:

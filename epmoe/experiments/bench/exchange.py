@@ -11,7 +11,7 @@ from torch import Tensor
 from epmoe.exchange import Exchange
 from epmoe.experiments.bench.collectives import AllGather, AllToAll
 from epmoe.experiments.bench.contest import OURS, Contest
-from epmoe.experiments.bench.flashinfer import FlashInfer, best_threads, build_library
+from epmoe.experiments.bench.flashinfer import FlashInfer, build_library, tuned_threads
 from epmoe.experiments.bench.permute import TorchPermuted, VllmPermuted
 from epmoe.experiments.bench.round_trip import (
     Batch,
@@ -24,7 +24,6 @@ from epmoe.experiments.bench.round_trip import (
 from epmoe.experiments.bench.routing import vllm_operators
 
 OURS_EXACT = "epmoe_exact"
-_tuned: dict[tuple[int, ...], tuple[int, int]] = {}  # both stages share a shape's search
 
 
 class Ours(RoundTrip):
@@ -61,13 +60,8 @@ def tuned_flashinfer(problem: ExchangeProblem, layout: str) -> tuple[RoundTrip, 
     build_library(problem.team)
     if layout == "expert":
         vllm_operators(problem.team)  # if it is missing, say so before the search
-    model = problem.model
-    shape = (model.num_experts, model.top_k, model.hidden, problem.tokens)
-    if shape not in _tuned:
-        _tuned[shape] = best_threads(problem)
-    trip = FlashInfer(problem, _tuned[shape], mark_unused=layout == "expert")
-    setting = "threads: dispatch {}, combine {}".format(*trip.threads)
-    return trip if layout == "rank" else VllmPermuted(problem, trip), setting
+    trip = FlashInfer(problem, tuned_threads(problem), mark_unused=layout == "expert")
+    return trip if layout == "rank" else VllmPermuted(problem, trip), trip.setting
 
 
 def contenders(

@@ -20,6 +20,7 @@ _DEFAULT_THREADS = 256
 _DISPATCH_THREADS = (32, 64, 128, 256, 512, 640)
 _COMBINE_THREADS = (64, 128, 256, 512, 1024)
 _TUNING_SAMPLES = 3
+_tuned: dict[tuple[int, ...], tuple[int, int]] = {}  # the stages share a shape's search
 
 
 @functools.cache
@@ -59,11 +60,16 @@ class FlashInfer(RoundTrip):
         for operation, size in zip(("DISPATCH", "COMBINE"), threads, strict=True):
             os.environ[f"TLLM_MOE_A2A_{operation}_BLOCK_SIZE"] = str(size)
 
+    @property
+    def setting(self) -> str:
+        return "threads: dispatch {}, combine {}".format(*self.threads)
+
     def __enter__(self) -> Self:
         team, model, tokens = self._problem.team, self._problem.model, self._problem.tokens
         self._place = (tokens, team.index, team.size, model.top_k)
         size = self._dispatcher.moe_a2a_get_aux_data_size(team.size, tokens)
         size += team.size * tokens * (4 * model.hidden + 8 * model.top_k) + 256
+        self.workspace_bytes = size
         with ExitStack() as cleanup:
             self._workspace = map_workspace(size, team, cleanup)
             self._about = self._dispatcher.moe_a2a_initialize(
@@ -101,7 +107,15 @@ class FlashInfer(RoundTrip):
         return self._combiner.moe_a2a_combine(self._y, self._problem.tokens, *where, True)
 
 
-def best_threads(problem: ExchangeProblem) -> tuple[int, int]:
+def tuned_threads(problem: ExchangeProblem) -> tuple[int, int]:
+    model = problem.model
+    shape = (model.num_experts, model.top_k, model.hidden, problem.tokens)
+    if shape not in _tuned:
+        _tuned[shape] = _best_threads(problem)
+    return _tuned[shape]
+
+
+def _best_threads(problem: ExchangeProblem) -> tuple[int, int]:
     """The fastest block size for dispatch, and then for combine."""
     with FlashInfer(problem) as trip:
 

@@ -1,5 +1,6 @@
 """The stages `route` and `group`."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,35 @@ VLLM_BLOCK_SIZES = (16, 32, 64, 128)
 def vllm_operators(team: Team) -> Any:
     import_peer("vllm._moe_C_stable_libtorch", team)
     return torch.ops._moe_C
+
+
+def vllm_router(
+    model: Model, bias: Tensor | None, team: Team
+) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    """From logits to weights and ids."""
+    operators = vllm_operators(team)
+
+    def grouped(logits: Tensor) -> tuple[Tensor, Tensor]:
+        choice = (model.groups, model.top_groups, model.top_k)
+        return operators.grouped_topk(  # the last argument asks for the sigmoid
+            logits, *choice, model.renormalize, model.scale, bias, 1
+        )
+
+    def ungrouped(logits: Tensor) -> tuple[Tensor, Tensor]:
+        weights = logits.new_empty((len(logits), model.top_k), dtype=torch.float32)
+        ids, rows = (torch.empty_like(weights, dtype=torch.int32) for _ in range(2))
+        arguments = (weights, ids, rows, logits, model.renormalize, bias)
+        if model.scoring == "sigmoid":
+            operators.topk_sigmoid(*arguments, model.scale, None)
+        else:
+            operators.topk_softmax(*arguments, None)
+        return weights, ids
+
+    if model.groups and model.scoring == "sigmoid" and bias is not None:
+        return grouped
+    if not model.groups and (model.scoring == "sigmoid" or model.scale == 1):
+        return ungrouped
+    raise Unavailable("has no single kernel for this router")
 
 
 def uniform_ids(model: Model, rows: int, generator: torch.Generator) -> Tensor:
@@ -48,30 +78,8 @@ class RouteProblem:
         return lambda number: route(self.logits[number], self.model.top_k, **self.options)
 
     def vllm(self) -> Call:
-        operators, model = vllm_operators(self.team), self.model
-
-        def grouped(number: int) -> tuple[Tensor, Tensor]:
-            choice = (model.groups, model.top_groups, model.top_k)
-            return operators.grouped_topk(  # the last argument asks for the sigmoid
-                self.logits[number], *choice, model.renormalize, model.scale, self.bias, 1
-            )
-
-        def ungrouped(number: int) -> tuple[Tensor, Tensor]:
-            logits = self.logits[number]
-            weights = logits.new_empty((len(logits), model.top_k), dtype=torch.float32)
-            ids, rows = (torch.empty_like(weights, dtype=torch.int32) for _ in range(2))
-            arguments = (weights, ids, rows, logits, model.renormalize, self.bias)
-            if model.scoring == "sigmoid":
-                operators.topk_sigmoid(*arguments, model.scale, None)
-            else:
-                operators.topk_softmax(*arguments, None)
-            return weights, ids
-
-        if model.groups and model.scoring == "sigmoid" and self.bias is not None:
-            return grouped
-        if not model.groups and (model.scoring == "sigmoid" or model.scale == 1):
-            return ungrouped
-        raise Unavailable("has no single kernel for this router")
+        select = vllm_router(self.model, self.bias, self.team)
+        return lambda number: select(self.logits[number])
 
     def plain_torch(self) -> Call:
         model = self.model

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from epmoe.experiments import mps
-from epmoe.experiments.bench.cells import Cell
+from epmoe.experiments.bench.cells import FFN_STAGES, Cell
 from epmoe.experiments.bench.contest import OURS, Outcome
 from epmoe.experiments.bench.jobs import Crash, Job, RunningJob, ranks_per_gpu
+from epmoe.experiments.bench.mega_moe import bounded_waits
 from epmoe.experiments.bench.settings import BenchSettings
 from epmoe.experiments.progress import say
 
@@ -29,17 +30,21 @@ def _jobs(cells: Sequence[Cell], on_gpu: bool, caches: Path) -> list[Job]:
     starts = [cell for cell in cells if cell.stage == "compile"]
     rest = [cell for cell in cells if cell.stage != "compile"]
     alone = [cell for cell in rest if cell.processes == 1]
-    ffn = [cell for cell in alone if cell.stage == "ffn"]
-    jobs = [Job(ahead=[cell]) for cell in sorted(ffn, key=lambda c: -c.tokens) if on_gpu]
-    jobs.append(Job(alone, [cell for cell in alone if cell not in ffn], ceilings=True))
+    slow = [cell for cell in alone if cell.stage in (*FFN_STAGES, "layer")]
+    jobs = [Job(ahead=[cell]) for cell in sorted(slow, key=lambda c: -c.tokens) if on_gpu]
+    jobs.append(Job(alone, [cell for cell in alone if cell not in slow], ceilings=True))
     empty = {
         name: str(caches / name)
         for name in ("EPMOE_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
     }
     jobs += [Job([cell], variables=empty) for cell in starts]  # the first fills them for the next
     for size in sorted({cell.processes for cell in rest} - {1}):
-        of_size = sorted((c for c in rest if c.processes == size), key=lambda cell: cell.tokens)
-        jobs.append(Job(of_size, of_size, size))
+        # Mega MoE comes last, as it is the likeliest to end the job.
+        of_size = sorted(
+            (c for c in rest if c.processes == size), key=lambda c: (c.is_fp8, c.tokens)
+        )
+        variables = bounded_waits() if on_gpu and of_size[-1].is_fp8 else {}
+        jobs.append(Job(of_size, of_size, size, variables=variables))
     return jobs
 
 

@@ -23,6 +23,7 @@ class BenchSettings(Common):
     tokens: Any
     ranks: Any
     samples: int
+    weights: str | None = None
     model: Model | None = None
 
     def __post_init__(self) -> None:
@@ -32,7 +33,9 @@ class BenchSettings(Common):
         for tokens in self.token_list:
             whole_number("tokens", tokens, 1, MAX_TOKENS)
         for ranks in self.rank_list:
-            whole_number("ranks", ranks, 2, MAX_RANKS)
+            whole_number("ranks", ranks, 1, MAX_RANKS)
+        if self.weights is not None:
+            one_of("weights", self.weights, ("bf16", "fp8"))
         whole_number("samples", self.samples, 3, 1000)
 
     @property

@@ -9,14 +9,17 @@ import torch
 
 from epmoe.exchange import Exchange
 from epmoe.experiments.bench import costs
-from epmoe.experiments.bench.cells import GROWTH, Cell
+from epmoe.experiments.bench.cells import FFN_STAGES, GROWTH, Cell
 from epmoe.experiments.bench.contest import OURS, Contest, import_peer
 from epmoe.experiments.bench.exchange import measure_exchange
-from epmoe.experiments.bench.ffn import DEEP_GEMM, VLLM_KERNEL, FfnProblem, measure_ffn
+from epmoe.experiments.bench.ffn import DEEP_GEMM, FfnProblem, measure_ffn
+from epmoe.experiments.bench.ffn_fp8 import Fp8FfnProblem, measure_ffn_fp8
 from epmoe.experiments.bench.flashinfer import build_library
+from epmoe.experiments.bench.layer import compile_peers, measure_layer
 from epmoe.experiments.bench.round_trip import ExchangeProblem, config_for
 from epmoe.experiments.bench.routing import PROBLEMS, measure_routing, vllm_operators
 from epmoe.experiments.bench.team import Team
+from epmoe.experiments.bench.vllm_triton import VLLM_KERNEL
 from epmoe.experiments.settings import Common
 
 _COMBINES = {
@@ -45,6 +48,10 @@ def measure(cell: Cell, contest: Contest, settings: Common) -> None:
         measure_routing(cell.stage, model, cell.tokens, contest, seed)
     elif cell.stage == "ffn":
         measure_ffn(model, cell.tokens, cell.ranks, contest, seed)
+    elif cell.stage == "ffn_fp8":
+        measure_ffn_fp8(model, cell.tokens, cell.ranks, contest, seed)
+    elif cell.stage == "layer":
+        measure_layer(cell, contest, seed, **options)
     elif cell.stage.startswith("exchange_"):
         problem = ExchangeProblem(model, cell.tokens, contest.team, seed)
         measure_exchange(problem, cell.stage.removeprefix("exchange_"), contest, **options)
@@ -58,8 +65,10 @@ def measure(cell: Cell, contest: Contest, settings: Common) -> None:
 def compile_ahead(cells: Sequence[Cell], team: Team, settings: Common) -> None:
     """Fill the kernel caches. What fails here fails again, and is reported, when it is measured."""
     quiet = Contest(team)
+    with suppress(Exception):
+        compile_peers([cell for cell in cells if cell.stage == "layer"], team)
     for cell in cells:
-        if cell.stage == "ffn":
+        if cell.stage in FFN_STAGES:
             _compile_ffn(cell, team, settings.seed)
         elif (name := cell.variant or cell.stage) in PROBLEMS:
             for tokens in _token_counts(cell):
@@ -83,11 +92,11 @@ def load_peers(cells: Sequence[Cell], team: Team) -> None:
     """Ahead of the job's turn, and as quietly as `compile_ahead`."""
     stages = {cell.stage for cell in cells}
     loads: list[Callable[[], Any]] = []
-    if stages & {"route", "group", "exchange_expert"}:
+    if stages & {"route", "group", "exchange_expert", "layer"}:
         loads.append(partial(vllm_operators, team))
     if stages & {"exchange_rank", "exchange_expert"}:
         loads.append(partial(build_library, team))
-    if "ffn" in stages:
+    if stages & {*FFN_STAGES, "layer"}:
         loads += [partial(import_peer, module, team) for module in (VLLM_KERNEL, DEEP_GEMM)]
     for load in loads:
         with suppress(Exception):
@@ -95,7 +104,8 @@ def load_peers(cells: Sequence[Cell], team: Team) -> None:
 
 
 def _compile_ffn(cell: Cell, team: Team, seed: int) -> None:
-    problem = FfnProblem(cell.model, cell.tokens, cell.ranks, team, seed)
+    kind = Fp8FfnProblem if cell.is_fp8 else FfnProblem
+    problem = kind(cell.model, cell.tokens, cell.ranks, team, seed)
     for contender in reversed(problem.contenders()):  # DeepGEMM's take longest
         with suppress(Exception):
             contender.build()(0)
