@@ -245,3 +245,20 @@ def test_bad_arguments_change_nothing(tmp_path, monkeypatch, capsys, arguments, 
     assert cli.main(["report", *arguments]) == 2
     assert cause in capsys.readouterr().err
     assert {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")} == before
+
+
+def test_layers_and_fp8_show_their_memory_and_error(tmp_path):
+    layer = CELL | {"stage": "layer", "epmoe_staged_us": 30.0, "memory_bytes": 2e6}
+    layer |= {"peers_us": {"deep_gemm": 20.0, "vllm_triton": 40.0}}
+    layer |= {"peers_memory_bytes": {"deep_gemm": 7e6, "vllm_triton": 5e6}}
+    fp8_layer = layer | {"variant": "fp8", "peers_us": {}, "peers_memory_bytes": None}
+    ffn = CELL | {"stage": "ffn_fp8", "peers_us": {"deep_gemm": 20.0}}
+    ffn |= {"error": 0.03, "peers_error": {"deep_gemm": 0.04}}
+    page = report(tmp_path / "out", store(tmp_path / "in", layer, fp8_layer, ffn))
+    figures = {path.stem for path in (tmp_path / "out").glob("*.png")}
+    assert figures == {"bench-1-speed", "bench-1-ffn_fp8", "bench-1-layer"}
+    ffn_header, ffn_row, header, row, fp8_row = page.rows[-5:]
+    assert (ffn_header[-4], [*map(float, ffn_row[-4:-2])]) == ("error, %", [3, 4])
+    assert (header[-4], [*map(float, row[-4:-2])]) == ("memory, MB", [2, 7])
+    assert header[4:6] == ["staged", "DeepGEMM chain"] and row[4].startswith("30")
+    assert fp8_row[0] == "default fp8"

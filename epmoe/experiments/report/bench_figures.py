@@ -15,14 +15,17 @@ STAGES = {
     "route": "Route",
     "group": "Group by expert",
     "ffn": "Expert FFN, one rank's share",
+    "ffn_fp8": "Expert FFN in FP8, one rank's share",
     "exchange_rank": "Dispatch and combine, rank layout",
     "exchange_expert": "Dispatch and combine, expert layout",
+    "layer": "Whole layer",
 }
 _PEERS = {
     "vllm": "vLLM",
     "vllm_triton": "vLLM Triton",
     "deep_gemm": "DeepGEMM",
     "flashinfer": "FlashInfer",
+    "mega_moe": "Mega MoE",
 }
 _COLUMNS = 3
 
@@ -30,7 +33,8 @@ _COLUMNS = 3
 def peer_name(stage: str, peer: str) -> str:
     if (stage, peer) == ("exchange_expert", "flashinfer"):
         return "FlashInfer + vLLM"
-    return _PEERS.get(peer, peer)
+    chain = stage == "layer" and peer in ("vllm_triton", "deep_gemm")
+    return _PEERS.get(peer, peer) + " chain" * chain
 
 
 def best_peer(cell: Record) -> tuple[str, float] | None:
@@ -48,7 +52,8 @@ def speed_up(cell: Record) -> float | None:
 
 
 def _shape(cell: Record) -> str:
-    return fit(cell["model"], 16) + (f" W={cell['ranks']}" if cell["ranks"] > 1 else "")
+    ranks = f"W={cell['ranks']}" if cell["ranks"] > 1 else ""
+    return " ".join(filter(None, (fit(cell["model"], 16), fit(cell["variant"] or "", 8), ranks)))
 
 
 def _draw_column(axes: Axes, stages: Sequence[list[Record]], rows: float, widest: float) -> None:
@@ -81,7 +86,9 @@ def _draw_column(axes: Axes, stages: Sequence[list[Record]], rows: float, widest
 def speed_figure(cells: Sequence[Record]) -> Figure | None:
     """Each cell's speed over its best peer's, in two columns of stages."""
     raced = [cell for cell in cells if speed_up(cell) is not None]
-    raced.sort(key=lambda cell: (cell["experts"], cell["model"], cell["ranks"], cell["tokens"]))
+    raced.sort(
+        key=lambda c: (c["variant"] or "", c["experts"], c["model"], c["ranks"], c["tokens"])
+    )
     stages = [own for stage in STAGES if (own := [c for c in raced if c["stage"] == stage])]
     if not stages:
         return None
@@ -117,6 +124,7 @@ def _draw_panel(axes: Axes, cells: list[Record], peers: list[str]) -> None:
         colour = COLOURS[1 + index % (len(COLOURS) - 1)]
         line(fit(peer_name(cells[0]["stage"], peer), 24), times, colour, "s^Dv"[index % 4] + "-")
     line("epmoe, exact combine", [cell["epmoe_exact_us"] for cell in cells], COLOURS[4], "o--")
+    line("epmoe, staged", [cell["epmoe_staged_us"] for cell in cells], COLOURS[4], "o--")
     line("epmoe", [cell["epmoe_us"] for cell in cells], COLOURS[0], "o-")
     line("floor", [cell["floor_us"] for cell in cells], GREY, "x:")
     for cell in cells:

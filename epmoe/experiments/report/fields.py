@@ -61,6 +61,7 @@ _BENCH = {
     "intermediate": _optional(_COUNT),
     "epmoe_us": _optional(_TIME),
     "epmoe_exact_us": _optional(_TIME),
+    "epmoe_staged_us": _optional(_TIME),
     "peers_us": _named(_TIME),
     "floor_us": _optional(_AMOUNT),
     "target": _optional(_AMOUNT),
@@ -71,6 +72,10 @@ _BENCH = {
     "gpu": _optional(_TEXT),
     "time_growth": _optional(_AMOUNT),
     "memory_growth": _optional(_AMOUNT),
+    "memory_bytes": _optional(_AMOUNT),
+    "peers_memory_bytes": _optional(_named(_AMOUNT)),
+    "error": _optional(_AMOUNT),
+    "peers_error": _optional(_named(_AMOUNT)),
 }
 
 

@@ -10,6 +10,7 @@ from epmoe.experiments.report.results import Source, differing_keys
 from epmoe.experiments.report.run_figures import imbalance
 
 _TIMES = (*LAYER_STAGES, WHOLE_LAYER)
+_FURTHER = (("memory_bytes", 1e6, "memory, MB"), ("error", 0.01, "error, %"))  # field, unit, title
 _CELL = (
     "stage",
     "variant",
@@ -97,19 +98,33 @@ def runs(runs: Sequence[Source]) -> Table:
     return Table(["run", *_TIMES, "imbalance", "checks"], rows, range(1, len(_TIMES) + 2))
 
 
+def _beside_peers(cell: Record, field: str, unit: float) -> list[str]:
+    """epmoe's figure and that of the fastest peer."""
+    fastest = min(cell["peers_us"], key=cell["peers_us"].get, default=None)
+    figures = (cell[field], (cell[f"peers_{field}"] or {}).get(fastest))
+    return [number(None if figure is None else figure / unit) for figure in figures]
+
+
 def raced_cells(cells: Sequence[Record]) -> Table:
     peers = sorted({peer for cell in cells for peer in cell["peers_us"]})
     ours = {"epmoe": "epmoe_us"}
     if any(cell["epmoe_exact_us"] for cell in cells):
         ours = {"epmoe, reduced": "epmoe_us", "exact": "epmoe_exact_us"}
+    if any(cell["epmoe_staged_us"] for cell in cells):
+        ours["staged"] = "epmoe_staged_us"
+    further = [kind for kind in _FURTHER if any(cell[kind[0]] for cell in cells)]
     names = [peer_name(cells[0]["stage"], peer) for peer in peers]
-    header = ["model", "W", "T", *ours, *names, "floor", "ratio", "target", "verdict", "ran with"]
+    header = ["model", "W", "T", *ours, *names, "floor", "ratio", "target"]
+    header += [text for *_, title in further for text in (title, "best peer's")]
+    header += ["verdict", "ran with"]
     rows = [
         [
-            *(str(cell[name]) for name in ("model", "ranks", "tokens")),
+            " ".join(filter(None, (cell["model"], cell["variant"]))),
+            *(str(cell[name]) for name in ("ranks", "tokens")),
             *(_time(cell[name], cell) for name in ours.values()),
             *(_time(cell["peers_us"].get(peer), cell) for peer in peers),
             *map(number, (cell["floor_us"], speed_up(cell), cell["target"])),
+            *(text for field, unit, _ in further for text in _beside_peers(cell, field, unit)),
             cell["verdict"] or "",
             cell["settings"].get("epmoe", ""),
         ]
