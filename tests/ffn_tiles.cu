@@ -3,7 +3,7 @@
 
 extern "C" __global__ void list_tiles(const int* counts, u32 experts, u32 capacity, u32 band,
                                       u32 tickets, u32* listed) {
-  Schedule schedule(counts, experts, capacity, band);
+  Schedule schedule([=](u32 expert) { return counts[expert]; }, experts, capacity, band);
   for (u32 ticket = 0; ticket < tickets; ++ticket) {
     const Tile t = schedule.tile(ticket);
     const u32 fields[] = {t.second, t.expert,     t.first_row, t.rows,

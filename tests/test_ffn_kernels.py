@@ -12,8 +12,8 @@ import torch
 from test_ffn import NEEDS_GPU, make_case, run_checked
 
 from epmoe import jit
-from epmoe.experts import hopper
 from epmoe.experts.problem import ACTIVATIONS, TILE_ORDERS, Problem
+from epmoe.experts.shapes import Shape
 
 triton = pytest.importorskip("triton")
 tl = triton.language
@@ -127,8 +127,8 @@ def test_triton_compiles(capability, tiling):
 @pytest.mark.parametrize("order", TILE_ORDERS)
 def test_hopper_visits_each_tile_once(order):
     device = torch.device("cuda", torch.cuda.current_device())
-    shape = hopper.Shape(torch.bfloat16, 1288, 328, splits=(2, 3))
-    path, constants = Path(__file__).with_name("ffn_tiles.cu"), hopper.source(shape).constants
+    shape = Shape(torch.bfloat16, 1288, 328, splits=(2, 3))
+    path, constants = Path(__file__).with_name("ffn_tiles.cu"), shape.constants()
     source = jit.KernelSource(path, "list_tiles", constants, tuple("PIIIIP"))
     counts = [4700, 0, 1, 257] + [0] * 70 + [2050, 512, 31]
     on_device = torch.tensor(counts, dtype=torch.int32, device=device)

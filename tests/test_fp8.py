@@ -13,8 +13,8 @@ from epmoe import InputError, expert_ffn, reference
 from epmoe.experts.problem import ACTIVATIONS, TILE_ORDERS
 
 FP8 = torch.float8_e4m3fn
-# A sum's last bit can round one activation to the next FP8 value, which moves a row this far.
-ROW_TOLERANCE = 3e-2
+# A sum's last bits can round an activation to the next FP8 value, up to 32/448 of the largest away.
+ROW_TOLERANCE = 32 / 448
 
 
 def quantize_blocks(weights, matrices=1):

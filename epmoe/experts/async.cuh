@@ -65,6 +65,22 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
+  DEVICE void arrive_as_warp() {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) arrive();
+  }
+
+  DEVICE void arrive_for(u32 threads) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(threads)
+                 : "memory");
+  }
+
+  // Counts as this thread's arrival once its `copy_vector`s and `copy_float`s so far are done.
+  DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
+  }
+
   DEVICE void arrive_in_block(u32 rank) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(address(), rank))
                  : "memory");
@@ -81,6 +97,16 @@ struct Barrier {
                      in_block(address(), rank)),
                  "r"(bytes)
                  : "memory");
+  }
+
+  DEVICE bool has_ended(u32 parity) {
+    u32 ended;
+    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
+                 "selp.u32 %0, 1, 0, p;}"
+                 : "=r"(ended)
+                 : "r"(address()), "r"(parity)
+                 : "memory");
+    return ended;
   }
 
   // Waits for the phase of this parity to end. On a new barrier, parity 1 passes at once.
@@ -128,6 +154,12 @@ DEVICE void add_release(u32* counter) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
+DEVICE u32 load_relaxed(const u32* counter) {
+  u32 value;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
 DEVICE u32 load_acquire(const u32* counter) {
   u32 value;
   asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
@@ -136,6 +168,32 @@ DEVICE u32 load_acquire(const u32* counter) {
 
 // Orders ordinary accesses to global memory with tensor copies.
 DEVICE void fence_tensor_copies() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+// Orders ordinary accesses to shared memory with wgmma's.
+DEVICE void fence_operands() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Moves registers between the warpgroups of a block.
+template <u32 COUNT> DEVICE void keep_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <u32 COUNT> DEVICE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+// Starts a copy of 16 bytes, which are zeros unless `present`.
+DEVICE void copy_vector(u32 target, const void* source, bool present) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "r"(present ? 16 : 0)
+               : "memory");
+}
+
+DEVICE void copy_float(float* target, const float* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source)
+               : "memory");
+}
+
+DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 DEVICE void prefetch(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
@@ -191,6 +249,16 @@ DEVICE void store_transposed(u32 address, const u32 (&matrices)[4]) {
                    address),
                "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
                : "memory");
+}
+
+// Loads four matrices of 8 rows of 16 bytes, with the addresses given likewise.
+DEVICE uint4 load_matrices(u32 address) {
+  uint4 v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(address)
+               : "memory");
+  return v;
 }
 
 DEVICE uint4 load_shared(u32 address) {

@@ -1,4 +1,4 @@
-// Zeroes the FFN's counters. Unlike a memset, it lets the launches before and after it overlap.
+// Zeroes the FFN's new counters. Unlike a memset, it lets the launches around it overlap.
 #include "ptx.cuh"
 
 extern "C" __global__ void clear_counters(u32* counters, u32 size) {

@@ -1,38 +1,8 @@
 // From one warpgroup's sums to rows in global memory: split-K, bias, activation, transposition.
 #pragma once
-#include "async.cuh"
-#include "schedule.cuh"
-#include "values.cuh"
+#include "activation.cuh"
+#include "pipeline.cuh"
 #include "wgmma.cuh"
-
-constexpr u32 CHUNK_ROWS = 64;  // leave through shared memory together
-constexpr u32 CHUNK_BYTES = CHUNK_ROWS * 128;
-
-DEVICE float times_sigmoid(float value, float argument) {
-  float power, share;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(-1.4426950409f * argument));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(share) : "f"(1.0f + power));
-  return value * share;
-}
-
-// Clamps are comparisons, which let a NaN through as PyTorch does.
-DEVICE float activate(float gate, float up) {
-  if constexpr (ACTIVATION == swiglu) {
-    return times_sigmoid(gate, gate) * up;
-  } else if constexpr (ACTIVATION == geglu) {
-    return times_sigmoid(gate, gate * (1.5957691216f + 0.0713548163f * gate * gate)) * up;
-  } else {
-    gate = gate > 7.0f ? 7.0f : gate;
-    up = up > 7.0f ? 7.0f : up < -7.0f ? -7.0f : up;
-    return times_sigmoid(gate, 1.702f * gate) * (up + 1.0f);
-  }
-}
-
-DEVICE float squared_relu(float value) { return value < 0.0f ? 0.0f : value * value; }
-
-DEVICE u32 pack_pair(float low, float high) {
-  return same_type<Value, bf16> ? pack_bf16x2(low, high) : pack_fp16x2(low, high);
-}
 
 // A thread's sums for 8 tokens: two tokens of one weight row, then of the row 8 further down.
 DEVICE float4 piece_of(const Sums& sums, u32 j) {
@@ -84,7 +54,7 @@ class Writer {
 
   template <class G, class Pieces>
   DEVICE void write(Pieces pieces, const Tile& tile, u32 first_channel, const Value* biases,
-                    Value* target) {
+                    const Results<G>& results) {
     // A gated GEMM's weights arrive as 8 gate rows, their 8 up rows, and so on, which puts both
     // halves of a channel in one thread.
     constexpr u32 VECTORS = G::GATED ? 4 : 8;  // of 16 bytes, in a row of results
@@ -110,7 +80,6 @@ class Writer {
     const u32 my_row = thread / VECTORS, my_channel = first_channel + thread % VECTORS * 8;
     const u32 load_at = place(my_row, thread % VECTORS);
     const u32 my_end = my_channel < G::WIDTH ? tile.rows : 0;
-    target += u64(tile.first_row + my_row) * G::WIDTH + my_channel;
 
 #pragma unroll
     for (u32 top = 0; top < TILE_ROWS; top += CHUNK_ROWS) {
@@ -126,12 +95,13 @@ class Writer {
           float4 v = pieces((top + i * ROWS_PER_STORE) / 8 + j);
           if constexpr (BIASED) v = {v.x + bias[0], v.y + bias[0], v.z + bias[1], v.w + bias[1]};
           if constexpr (G::GATED) {
-            matrices[j] = pack_pair(activate(v.x, v.z), activate(v.y, v.w));
+            matrices[j] = pack_pair<Value>(activate(v.x, v.z), activate(v.y, v.w));
           } else {
             if constexpr (!G::SECOND) {
               v = {squared_relu(v.x), squared_relu(v.y), squared_relu(v.z), squared_relu(v.w)};
             }
-            matrices[2 * j] = pack_pair(v.x, v.y), matrices[2 * j + 1] = pack_pair(v.z, v.w);
+            matrices[2 * j] = pack_pair<Value>(v.x, v.y);
+            matrices[2 * j + 1] = pack_pair<Value>(v.z, v.w);
           }
         }
         store_transposed(buffer + 2048 * i + store_at, matrices);
@@ -142,9 +112,9 @@ class Writer {
       for (u32 i = 0; i < STORES; ++i) vectors[i] = load_shared(buffer + 2048 * i + load_at);
 #pragma unroll
       for (u32 i = 0; i < STORES; ++i) {
-        const u32 row = top + i * ROWS_PER_STORE;
-        if (row + my_row < my_end) {
-          store_streaming(reinterpret_cast<uint4*>(target + u64(row) * G::WIDTH), vectors[i]);
+        const u32 row = top + i * ROWS_PER_STORE + my_row;
+        if (row < my_end) {
+          store_streaming(reinterpret_cast<uint4*>(results.row(row)) + my_channel / 8, vectors[i]);
         }
       }
     }

@@ -23,9 +23,10 @@ def kernel_name(device: torch.device, dtype: torch.dtype) -> str:
     """What serves `expert_ffn` for weights of this dtype. Shapes play no part."""
     if device.type == "cpu":
         return "cpu"
-    if dtype == FP8:
-        return "triton_fp8"
-    return "hopper" if dtype != torch.float32 and jit.architecture(device) == "sm_90a" else "triton"
+    family = (
+        "hopper" if dtype != torch.float32 and jit.architecture(device) == "sm_90a" else "triton"
+    )
+    return f"{family}_fp8" if dtype == FP8 else family
 
 
 @labelled
@@ -121,7 +122,7 @@ def expert_ffn(
     kernel = kernel_name(x.device, down.dtype)
     if kernel == "cpu":
         cpu.run(problem)
-    elif kernel == "hopper":
+    elif kernel in ("hopper", "hopper_fp8"):
         hopper.run(problem)
     elif kernel == "triton":
         from epmoe.experts import portable  # imports Triton

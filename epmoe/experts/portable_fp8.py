@@ -176,9 +176,19 @@ def _new_rows(like: Tensor, width: int) -> tuple[Tensor, Tensor]:
     return codes, like.new_empty((len(like), fp8_groups(width)), dtype=torch.float32)
 
 
+def quantized_rows(x: Tensor, counts: Tensor, sms: int) -> tuple[Tensor, Tensor]:
+    """The codes and scales of the experts' rows."""
+    (capacity, hidden), experts = x.shape, len(counts)
+    rows = _new_rows(x, hidden)
+    quantize_rows[(8 * sms,)](
+        x, *rows, counts, experts, capacity, hidden, expert_slots(experts), QUANTIZED_AT_ONCE
+    )
+    return rows
+
+
 def launch(problem: Problem, sms: int, native: bool) -> None:
     x, counts, capacity = problem.x, problem.counts, len(problem.x)
-    experts, hidden, inner = problem.down.shape
+    experts, _, inner = problem.down.shape
     few = capacity // experts <= 64 and not problem.batch_invariant
     tiling, band = FEW_ROWS if few else MANY_ROWS, TILE_ORDERS[problem.tile_order or "grouped"]
 
@@ -199,12 +209,7 @@ def launch(problem: Problem, sms: int, native: bool) -> None:
             num_stages=tiling.stages,
         )
 
-    rows = x, problem.scales.x
-    if x.dtype != FP8:
-        rows = _new_rows(x, hidden)
-        quantize_rows[(8 * sms,)](
-            x, *rows, counts, experts, capacity, hidden, expert_slots(experts), QUANTIZED_AT_ONCE
-        )
+    rows = (x, problem.scales.x) if x.dtype == FP8 else quantized_rows(x, counts, sms)
     activated = _new_rows(x, inner)
     first, second = (problem.gate_up, problem.scales.gate_up), (problem.down, problem.scales.down)
     gemm(rows, first, problem.gate_up_bias, activated, problem.activation)

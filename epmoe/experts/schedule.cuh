@@ -10,9 +10,9 @@ enum Activation { swiglu, geglu, relu2, clamped_swiglu };
 __host__ __device__ constexpr u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
 
 // The summed axis goes by in steps. A step fills one stage of shared memory with SLABS slabs, whose
-// rows take 128 bytes each.
-constexpr u32 SLAB_VALUES = 64, STEP_VALUES = SLABS * SLAB_VALUES;
-constexpr u32 WEIGHT_ROWS = 64 * CONSUMERS;
+// rows take 128 bytes each. In FP8 a step is one block of scales deep, and a tile is two wide.
+constexpr u32 OPERAND_BYTES = FP8 ? 1 : 2, STEP_VALUES = SLABS * 128 / OPERAND_BYTES;
+constexpr u32 WEIGHT_ROWS = FP8 ? 256 : 64 * CONSUMERS;
 
 template <bool IS_SECOND> struct Gemm {
   static constexpr bool SECOND = IS_SECOND;
@@ -31,25 +31,27 @@ using Second = Gemm<true>;
 // What one cluster computes at a time. Its blocks share the rows and divide the column.
 struct alignas(16) Tile {
   u32 first_row;
-  u32 rows;      // 0 once the tickets have run out
+  u32 top;       // the same row, counted from its expert's first
   u32 row_tile;  // among those of all experts
   u32 column;
   u32 first_step, end_step;
+  u16 rows;  // 0 once the tickets have run out
   u16 expert;
-  u16 tallest;  // the most rows that any tile of this launch loads
-  u8 stages;    // how many of that size fit
+  u8 tallest;  // the most boxes of rows that any tile of this launch loads
+  u8 stages;   // how many of that size fit
   u8 split;
-  u8 second;
-  u8 only_row_tile;  // of its expert, so that no other tile reads these weights
+  u8 second : 1;
+  u8 only_row_tile : 1;  // of its expert, so that no other tile reads these weights
 };
 static_assert(sizeof(Tile) == 32);
 
 // Used by one whole warp, which looks at 32 experts at a time, one in each lane.
-class Schedule {
+// `Counts` gives an expert's number of rows.
+template <class Counts> class Schedule {
  public:
   u32 tallest;
 
-  DEVICE Schedule(const int* counts, u32 experts, u32 capacity, u32 band)
+  DEVICE Schedule(Counts counts, u32 experts, u32 capacity, u32 band)
       : counts(counts), experts(experts), capacity(capacity), band(band) {
     u32 boxes = 0;
     for (rewind();; advance()) {
@@ -57,8 +59,8 @@ class Schedule {
       boxes = max(boxes, row_tiles > 1 ? ceil_div(all, row_tiles) : all);
       if (base + 32 >= experts) break;
     }
-    tallest = __reduce_max_sync(ALL_LANES, boxes) * BOX_ROWS;
-    all_row_tiles = of_lane(end_row_tile, 31);
+    tallest = __reduce_max_sync(ALL_LANES, boxes);
+    all_row_tiles = end_row_tile;
   }
 
   DEVICE Tile tile(u32 ticket) {
@@ -69,52 +71,59 @@ class Schedule {
   }
 
  private:
-  const int* counts;
+  Counts counts;
   u32 experts, capacity, band, all_row_tiles;
-  u32 base;                                    // the expert of lane 0
-  u32 rows, end_row, row_tiles, end_row_tile;  // of this lane's expert
+  u32 base;                                              // the expert of lane 0
+  u32 rows, row_tiles;                                   // of this lane's expert
+  u32 first_row, end_row, first_row_tile, end_row_tile;  // of all 32
 
   static DEVICE u32 of_lane(u32 value, u32 lane) { return __shfl_sync(ALL_LANES, value, lane); }
+  static DEVICE u32 sum(u32 value) { return __reduce_add_sync(ALL_LANES, value); }
 
-  // Inclusive, and never above the capacity, so that no count can lead outside the rows.
-  DEVICE u32 prefix_sum(u32 value, u32 before) const {
+  // Inclusive, and never above the limit. It is slow, so a decode step does without.
+  static DEVICE u32 prefix_sum(u32 value, u32 limit) {
 #pragma unroll
     for (u32 distance = 1; distance < 32; distance *= 2) {
       const u32 lower = __shfl_up_sync(ALL_LANES, value, distance);
-      if (threadIdx.x % 32 >= distance) value = min(value + lower, capacity);
+      if (threadIdx.x % 32 >= distance) value = min(value + lower, limit);
     }
-    return min(value + before, capacity);
+    return value;
   }
 
   DEVICE void look_at(u32 first_expert, u32 rows_before, u32 row_tiles_before) {
-    base = first_expert;
-    const u32 lane = threadIdx.x % 32;
-    const int count = base + lane < experts ? counts[base + lane] : 0;
-    end_row = prefix_sum(min(u32(max(count, 0)), capacity), rows_before);
-    const u32 previous_end = __shfl_up_sync(ALL_LANES, end_row, 1);
-    rows = end_row - (lane ? previous_end : rows_before);
+    base = first_expert, first_row = rows_before, first_row_tile = row_tiles_before;
+    const u32 lane = threadIdx.x % 32, room = capacity - rows_before;
+    rows = min(u32(base + lane < experts ? max(counts(base + lane), 0) : 0), room);
+    // No count may lead outside the rows. The first test says that the sum may have wrapped.
+    if (__any_sync(ALL_LANES, rows >> 27) || sum(rows) > room) {
+      const u32 end = prefix_sum(rows, room), previous_end = __shfl_up_sync(ALL_LANES, end, 1);
+      rows = end - (lane ? previous_end : 0);
+    }
     row_tiles = ceil_div(rows, TILE_ROWS);
-    end_row_tile = prefix_sum(row_tiles, row_tiles_before);
+    end_row = first_row + sum(rows), end_row_tile = first_row_tile + sum(row_tiles);
   }
 
   DEVICE void rewind() { look_at(0, 0, 0); }
-  DEVICE void advance() { look_at(base + 32, of_lane(end_row, 31), of_lane(end_row_tile, 31)); }
+  DEVICE void advance() { look_at(base + 32, end_row, end_row_tile); }
 
   template <class G> DEVICE Tile find(u32 ticket) {
-    const u32 position = ticket / G::TICKETS_PER_ROW_TILE;
-    if (position < of_lane(end_row_tile - row_tiles, 0)) rewind();
-    while (position >= of_lane(end_row_tile, 31)) advance();
-    const u32 lane = __popc(__ballot_sync(ALL_LANES, end_row_tile <= position));
+    const u32 position = ticket / G::TICKETS_PER_ROW_TILE, me = threadIdx.x % 32;
+    if (position < first_row_tile) rewind();
+    while (position >= end_row_tile) advance();
+    const u32 end = first_row_tile + (__any_sync(ALL_LANES, row_tiles > 1)
+                                          ? prefix_sum(row_tiles, capacity)
+                                          : __popc(__ballot_sync(ALL_LANES, row_tiles) << 31 - me));
+    const u32 lane = __popc(__ballot_sync(ALL_LANES, end <= position));
     const u32 count = of_lane(rows, lane), height = of_lane(row_tiles, lane);
-    const u32 first_row_tile = of_lane(end_row_tile, lane) - height;
+    const u32 top_row_tile = of_lane(end, lane) - height;
 
-    const u32 index = ticket / G::SPLITS - first_row_tile * G::COLUMNS, split = ticket % G::SPLITS;
-    Tile tile = {.first_row = of_lane(end_row, lane) - count,
-                 .rows = count,
-                 .row_tile = first_row_tile,
+    const u32 index = ticket / G::SPLITS - top_row_tile * G::COLUMNS, split = ticket % G::SPLITS;
+    Tile tile = {.first_row = first_row + sum(me < lane ? rows : 0),
+                 .row_tile = top_row_tile,
                  .column = index,
                  .first_step = split * G::STEPS / G::SPLITS,
                  .end_step = (split + 1) * G::STEPS / G::SPLITS,
+                 .rows = u16(count),
                  .expert = u16(base + lane),
                  .split = u8(split),
                  .second = G::SECOND,
@@ -131,9 +140,9 @@ class Schedule {
 
     // An expert's rows are shared out evenly, so that no tile is a sliver.
     const u32 boxes = ceil_div(count, BOX_ROWS), each = boxes / height, spare = boxes % height;
-    const u32 top = (row_tile * each + min(row_tile, spare)) * BOX_ROWS;
-    tile.first_row += top;
-    tile.rows = min((each + (row_tile < spare)) * BOX_ROWS, count - top);
+    tile.top = (row_tile * each + min(row_tile, spare)) * BOX_ROWS;
+    tile.first_row += tile.top;
+    tile.rows = min((each + (row_tile < spare)) * BOX_ROWS, count - tile.top);
     return tile;
   }
 };

@@ -1,4 +1,5 @@
-// Hopper's matrix instruction for 64 rows of weights and N rows of tokens, N from 16 to 256.
+// Hopper's matrix instruction. In 16 bits it takes 64 rows of weights and N rows of tokens, N from
+// 16 to 256. In FP8 it takes 64 rows of tokens and 128 rows of weights.
 #pragma once
 #include "ptx.cuh"
 
@@ -71,3 +72,27 @@ DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "
 
 // Keeps the compiler from moving a read of the sums above a wait.
 DEVICE void pin(Sums& sums) { asm volatile("" : BOUND_256::"memory"); }
+
+// Thread t holds, in sums[4j + 2h + c], token 16 (t / 32) + 8h + t % 32 / 4 and weight row
+// 8j + 2 (t % 4) + c.
+using BlockSums = float[64];
+
+#define WGMMA_FP8(offset, tokens, add)                                                       \
+  "add.u32 low, %0, " offset "; mov.b64 weights, {low, %1};"                                 \
+  "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" SUMS_128 "}, {" tokens "}, weights, " \
+  add ", 1, 1;"
+#define WORDS(v) "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+
+// Starts sums = tokens * weights^T over 128 values. `weights` is the low word of an operand.
+DEVICE void wgmma_fp8(BlockSums& sums, const uint4 (&tokens)[4], u32 weights) {
+  u32 high = wgmma_operand(0) >> 32, unused = 0;  // which keeps the sums numbered as above
+  asm volatile("{.reg .b32 low; .reg .b64 weights; wgmma.fence.sync.aligned;"
+               WGMMA_FP8("0", "%67,%68,%69,%70", "0") WGMMA_FP8("2", "%71,%72,%73,%74", "1")
+               WGMMA_FP8("4", "%75,%76,%77,%78", "1") WGMMA_FP8("6", "%79,%80,%81,%82", "1")
+               "wgmma.commit_group.sync.aligned;}"
+               : "+r"(weights), "+r"(high), "+r"(unused), BOUND_128
+               : WORDS(tokens[0]), WORDS(tokens[1]), WORDS(tokens[2]), WORDS(tokens[3])
+               : "memory");
+}
+
+DEVICE void pin(BlockSums& sums) { asm volatile("" : BOUND_128::"memory"); }

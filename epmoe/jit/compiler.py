@@ -14,6 +14,7 @@ import torch
 from epmoe.errors import ConfigError, Error
 
 INCLUDE = Path(__file__).parent / "include"
+_PACKAGE = Path(__file__).parents[1]
 _STANDARD = "c++20"
 
 
@@ -87,7 +88,7 @@ def compile_ptx(source: KernelSource, arch: str) -> str:
 
 
 def _cache_key(source: KernelSource, arch: str) -> str:
-    headers = sorted(INCLUDE.glob("*.cuh")) + sorted(source.path.parent.glob("*.cuh"))
+    headers = sorted({*_PACKAGE.rglob("*.cuh"), *source.path.parent.glob("*.cuh")})
     parts = [_compiler_version(), _STANDARD, arch, source.text(), *map(Path.read_text, headers)]
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
 

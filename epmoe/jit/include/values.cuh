@@ -12,6 +12,10 @@ DEVICE float to_float(float value) { return value; }
 DEVICE float to_float(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
 DEVICE float to_float(fp16 value) { return fp16_to_float(value.bits); }
 
+template <class T> DEVICE u32 pack_pair(float low, float high) {
+  return same_type<T, bf16> ? pack_bf16x2(low, high) : pack_fp16x2(low, high);
+}
+
 // The values in 16 bytes.
 template <class T> constexpr int VECTOR_VALUES = 16 / sizeof(T);
 
@@ -37,10 +41,8 @@ template <class T> DEVICE uint4 pack(const float (&values)[VECTOR_VALUES<T>]) {
   for (int i = 0; i < 4; ++i) {
     if constexpr (same_type<T, float>) {
       words[i] = __float_as_uint(values[i]);
-    } else if constexpr (same_type<T, bf16>) {
-      words[i] = pack_bf16x2(values[2 * i], values[2 * i + 1]);
     } else {
-      words[i] = pack_fp16x2(values[2 * i], values[2 * i + 1]);
+      words[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
     }
   }
   return make_uint4(words[0], words[1], words[2], words[3]);

@@ -1,0 +1,25 @@
+// The activations, in fp32.
+#pragma once
+#include "schedule.cuh"
+
+DEVICE float times_sigmoid(float value, float argument) {
+  float power, share;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(-1.4426950409f * argument));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(share) : "f"(1.0f + power));
+  return value * share;
+}
+
+// Clamps are comparisons, which let a NaN through as PyTorch does.
+DEVICE float activate(float gate, float up) {
+  if constexpr (ACTIVATION == swiglu) {
+    return times_sigmoid(gate, gate) * up;
+  } else if constexpr (ACTIVATION == geglu) {
+    return times_sigmoid(gate, gate * (1.5957691216f + 0.0713548163f * gate * gate)) * up;
+  } else {
+    gate = gate > 7.0f ? 7.0f : gate;
+    up = up > 7.0f ? 7.0f : up < -7.0f ? -7.0f : up;
+    return times_sigmoid(gate, 1.702f * gate) * (up + 1.0f);
+  }
+}
+
+DEVICE float squared_relu(float value) { return value < 0.0f ? 0.0f : value * value; }
