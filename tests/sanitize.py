@@ -3,7 +3,7 @@
     compute-sanitizer --tool memcheck --report-api-errors no python tests/sanitize.py [part ...]
     compute-sanitizer --tool racecheck --report-api-errors no python tests/sanitize.py [part ...]
 
-The parts are routing, exchange and experts. The exchange has one rank, which is its own peer.
+The parts are routing, exchange, experts and layer. An exchange has one rank, its own peer.
 """
 
 import os
@@ -13,6 +13,9 @@ from dataclasses import replace
 import torch
 from harness import Rank
 from harness.rounds import SMALL, SMALL_REDUCED, Round, assert_same_bits, draw_batches
+from test_fused import Form
+from test_layer import make_config
+from test_layer import tokens as draw_tokens
 
 import epmoe
 from epmoe import reference
@@ -89,10 +92,25 @@ def experts(device):
         torch.testing.assert_close(y[:rows].cpu().double(), expected, rtol=0.02, atol=0.02)
 
 
+def layer(device):
+    """Fused on a Hopper GPU; the staged one runs the experts' own kernels, in FP8 too."""
+    rank = Rank(0, 1, device, "auto", None, None)
+    for quantize in (None, "fp8"):
+        for count in (5, 600):
+            config = make_config(max_tokens=count, shared_experts=1, quantize=quantize)
+            model, x = (
+                Form(config, device, biased=True, gated=True),
+                draw_tokens(rank, config, count),
+            )
+            with rank.exchange(config, timeout=600) as alone:
+                for fused in (None, False):
+                    model.assert_matches(model.layer(alone, fused=fused)(x), x)
+
+
 def main(names):
     # With a cache, a tensor's neighbours would hide an access just past its end.
     os.environ.setdefault("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
-    parts = {part.__name__: part for part in (routing, exchange, experts)}
+    parts = {part.__name__: part for part in (routing, exchange, experts, layer)}
     if unknown := set(names) - set(parts):
         sys.exit(f"unknown parts {sorted(unknown)}: choose from {list(parts)}")
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")

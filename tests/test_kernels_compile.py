@@ -13,6 +13,7 @@ import torch
 import epmoe
 from epmoe import jit
 from epmoe.exchange import cuda
+from epmoe.layer import fused
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed on Linux only")
 
@@ -55,6 +56,11 @@ def test_signals_are_ordered_at_system_scope(arch):
         ptx = jit.compile_ptx(source, arch)
         assert "ld.acquire.sys" in ptx, source.path.name
         assert "st.release.sys" in ptx, source.path.name
+
+
+def test_the_fused_layer_acquires_at_system_scope():
+    for source in fused.example_sources("sm_90a")[-2:]:
+        assert "ld.acquire.sys" in jit.compile_ptx(source, "sm_90a"), source.path.name
 
 
 @pytest.mark.parametrize("capability", [80, 90, 100])

@@ -292,6 +292,18 @@ def test_the_invariant_router_is_right_and_the_same_in_any_batch(device, dtype):
         assert torch.equal(router(x[part], 8, batch_invariant=True)[0], weights[part])
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("experts", "hidden"), [(1, 8), (13, 2880), (256, 7168)])
+def test_the_routers_logits_for_few_tokens_and_many(device, dtype, experts, hidden):
+    config = make_config(dtype=dtype)
+    router = Router(draw(config, device, 0, experts, hidden, spread=hidden**-0.5))
+    for count in (1, 9, 17, 32, 33):
+        x = draw(config, device, count, count, hidden + 4)[:, 4:]
+        torch.full((count, experts), torch.nan, device=device)  # the memory that the logits get
+        expected = x.double() @ router.weight.double().T
+        torch.testing.assert_close(router._logits(x, False).double(), expected, atol=1e-4, rtol=0)
+
+
 @on_ranks(4)
 def test_a_refused_call_uses_no_round(rank):
     config = make_config()

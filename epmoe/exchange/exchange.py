@@ -1,6 +1,7 @@
 """`Exchange`: checks each call and the order of calls, then hands it to a backend."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import TracebackType
 from typing import Self
 
@@ -21,6 +22,7 @@ from epmoe.window.team import Team
 _ID_DTYPES = (torch.int32, torch.int64)
 _FP32 = (torch.float32,)
 _MAX_TIMEOUT = 1e9
+_ABANDONED = "an exception ended a fused layer in mid-round: close this exchange"
 
 
 # What a combine must know of its dispatch: the result, T, whether it had weights, its buffers.
@@ -93,7 +95,7 @@ class Exchange:
         self._profile = profile
         self._expert_buffers: ExpertBuffers | None = None
         self._round: _Round | None = None
-        self._half_done: str | None = None
+        self._half_done: str | None = None  # why no other call may start
 
     @property
     def local_experts(self) -> list[int]:
@@ -136,7 +138,7 @@ class Exchange:
         backend = self._ready_backend()
         sent = self._dispatch(backend.send_dispatch, x, ids, weights, active, scales, layout)
         result, _, _, buffers = sent
-        self._half_done = "dispatch"
+        self._half_done = "a dispatch is pending: call its wait() first"
 
         @labelled
         def wait_dispatch() -> Dispatched:
@@ -176,7 +178,7 @@ class Exchange:
         backend = self._ready_backend()
         y, result, weights, shared, buffers = self._end_round(y, dispatched, weights, out, shared)
         backend.send_combine(y, buffers)
-        self._half_done = "combine"
+        self._half_done = "a combine is pending: call its wait() first"
 
         @labelled
         def wait_combine() -> Tensor:
@@ -228,8 +230,16 @@ class Exchange:
         backend = self._open or self._backend  # the property, which raises, only when closed
         backend.raise_if_failed()
         if self._half_done:
-            raise InputError(f"a {self._half_done} is pending: call its wait() first")
+            raise InputError(self._half_done)
         return backend
+
+    @contextmanager
+    def _lent_backend(self) -> Iterator[Backend]:
+        """For a caller that runs a whole round on the backend itself."""
+        backend = self._ready_backend()
+        self._round, self._half_done = None, _ABANDONED
+        yield backend
+        self._half_done = None
 
     def _buffers(self, layout: str) -> ExpertBuffers | None:
         if layout == "rank":

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from epmoe.config import FP8
 from epmoe.errors import ConfigError, InputError
 from epmoe.exchange import Exchange
+from epmoe.layer.fused import FusedRound, fusion_obstacle
 from epmoe.layer.parts import Experts, Router, SharedExperts
 from epmoe.layer.rounds import RoundAgreement, run_rounds
 from epmoe.routing import route
@@ -38,6 +39,8 @@ class MoELayer(nn.Module):
         experts: those of `exchange.local_experts`, in that order.
         shared: the config's shared experts, unless they have ranks of their own.
         batch_invariant: give a token the same bits in any batch, on any number of ranks.
+        fused: whether the experts read the window and write to the tokens' owners themselves.
+            None is True wherever that can work. The attribute `fused` tells which it is.
     """
 
     def __init__(
@@ -48,16 +51,29 @@ class MoELayer(nn.Module):
         *,
         shared: SharedExperts | None = None,
         batch_invariant: bool = False,
+        fused: bool | None = None,
     ) -> None:
         super().__init__()
         _check_parts(exchange, router, experts, shared)
         if batch_invariant and exchange.config.combine != "exact":
             raise ConfigError("batch_invariant needs a config with combine='exact'")
+        if fused is not None and not isinstance(fused, bool):
+            raise ConfigError(f"fused must be True, False or None, got {fused!r}")
+        obstacle = fusion_obstacle(exchange, experts)
+        if fused and obstacle:
+            raise ConfigError(f"fused=True needs {obstacle}")
         self.exchange = exchange
         self.router, self.experts, self.shared = router, experts, shared
         self.batch_invariant = batch_invariant
         self._config, self._device = exchange.config, exchange.device
+        self._fused = None
+        if fused is not False and not obstacle:
+            self._fused = FusedRound(exchange, experts, shared, batch_invariant)
         self._register()
+
+    @property
+    def fused(self) -> bool:
+        return self._fused is not None
 
     def _register(self) -> None:
         exchange, number = self.exchange, next(_layer_numbers)
@@ -81,6 +97,7 @@ class MoELayer(nn.Module):
         exchange: Exchange,
         *,
         batch_invariant: bool = False,
+        fused: bool | None = None,
     ) -> "MoELayer":
         """One layer of a safetensors checkpoint: a folder, or a name on the Hugging Face Hub.
 
@@ -89,7 +106,9 @@ class MoELayer(nn.Module):
         from epmoe.layer.pretrained import load_parts
 
         router, experts, shared = load_parts(checkpoint, layer, exchange)
-        return cls(exchange, router, experts, shared=shared, batch_invariant=batch_invariant)
+        return cls(
+            exchange, router, experts, shared=shared, batch_invariant=batch_invariant, fused=fused
+        )
 
     def forward(
         self, x: Tensor, *, active: Tensor | None = None, rounds: int | None = None
@@ -134,6 +153,9 @@ class MoELayer(nn.Module):
 
     def _round(self, x: Tensor, active: Tensor | None, out: Tensor) -> None:
         exchange, invariant = self.exchange, self.batch_invariant
+        if self._fused is not None:
+            parts = self.router, self.experts, self.shared
+            return self._fused.run(exchange, *parts, x, active, out)
         weights, ids = self.router(x, self._config.top_k, batch_invariant=invariant)
         if self.shared is None:
             got, shared = exchange.dispatch(x, ids, weights, active=active), None

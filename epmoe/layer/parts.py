@@ -181,18 +181,29 @@ class SharedExperts(Experts):
         )
         self.gate = _optional("gate", gate, S=len(down), H=down.shape[1])
 
-    def _serve(self, x: Tensor, active: Tensor | None, batch_invariant: bool) -> Tensor:
-        """`[S, T, H]`, zero for the tokens that are not active."""
+    def _gates(self, x: Tensor, batch_invariant: bool) -> Tensor | None:
+        """`[S, T]` fp32."""
+        if self.gate is None:
+            return None
+        logits = project(x, self.gate, batch_invariant).T.reshape(-1, 1)
+        # Unlike torch.sigmoid, this gives a value the same bits anywhere in a batch.
+        shares, _ = route(logits, 1, scoring="sigmoid", renormalize=False)
+        return shares.view(len(self.gate), len(x))
+
+    def _run_on_all(self, x: Tensor, batch_invariant: bool) -> Tensor:
+        """`[S, T, H]`, before the gate."""
         count, (tokens, hidden) = len(self.down), x.shape
         rows = x.expand(count, tokens, hidden).flatten(0, 1)
         counts = torch.full((count,), tokens, dtype=torch.int32, device=x.device)
         y = x.new_empty((count, tokens, hidden))
         self._run(rows, counts, out=y.flatten(0, 1), batch_invariant=batch_invariant)
-        if self.gate is not None:
-            logits = project(x, self.gate, batch_invariant).T.reshape(-1, 1)
-            # Unlike torch.sigmoid, this gives a value the same bits anywhere in a batch.
-            shares, _ = route(logits, 1, scoring="sigmoid", renormalize=False)
-            y.mul_(shares.view(count, tokens, 1))
+        return y
+
+    def _serve(self, x: Tensor, active: Tensor | None, batch_invariant: bool) -> Tensor:
+        """`[S, T, H]`, zero for the tokens that are not active."""
+        y = self._run_on_all(x, batch_invariant)
+        if (gates := self._gates(x, batch_invariant)) is not None:
+            y.mul_(gates[..., None])
         if active is not None:
             y.masked_fill_(~(active if active.dim() == 1 else active.any(1))[:, None], 0)
         return y

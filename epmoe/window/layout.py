@@ -52,10 +52,14 @@ class WindowLayout:
             "releases": ((world,), torch.int64),
             "notices": ((world,), torch.int64),
             "counts": ((world, most_local), torch.int32),
+            # On a GPU, where an expert's pairs start in `sorted`.
+            "starts": ((world, most_local), torch.int32),
             "ids": ((world, tokens, pairs), torch.int32),
             "weights": ((world, tokens, pairs), torch.float32),
-            # A pair's place among its source's pairs for the same expert.
+            # A pair's place among its source's pairs for the same expert; on a GPU, in `sorted`.
             "positions": ((world, tokens, pairs), torch.int32),
+            # On a GPU, the source's pairs for this rank by expert, each as token * pairs + k.
+            "sorted": ((world, tokens * pairs), torch.int32),
             "scales": ((world, tokens, scales_per_row(config)), torch.float32),
             "rows": ((world, tokens, hidden), payload_dtype(config)),
             "returns": ((returned_rows, hidden), config.dtype),

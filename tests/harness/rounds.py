@@ -56,7 +56,8 @@ def poison_window(rank, exchange):
     rank.barrier()
     for name in ("rows", "returns", "scales", "weights"):
         poison(exchange._backend.regions[name])
-    for name in ("ids", "counts", "positions"):  # plausible values, which would pass for pairs
+    # Plausible values, which would pass for pairs.
+    for name in ("ids", "counts", "starts", "positions", "sorted"):
         exchange._backend.regions[name].fill_(1)
     rank.synchronize()
     rank.barrier()

@@ -37,9 +37,10 @@ from epmoe.window.team import Team
 
 # `Call` and `Halves` in step.cuh.
 _RELEASE, _DISPATCH, _COMBINE = 0, 2, 4
-_SENDING, _RECEIVING, _BOTH = 1, 2, 3
+_SENDING, _RECEIVING, _BOTH, _OPEN = 1, 2, 3, 4
 _UNUSED = torch.empty(0, device="cpu")  # for an argument that a half does not read
 _MPS_SHARE = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
+_FEW_SHARERS = 4
 _GRACE = 1.0  # seconds for queued kernels to end, once their waits are over
 
 _leaked: list["CudaBackend"] = []  # closed, but queued kernels may still use their memory
@@ -64,14 +65,19 @@ def _placement_table(placed: ExpertMap) -> list[int]:
     return table
 
 
-def _own_sms(team: Team) -> int:
-    """The SMs that this rank may fill with waiting blocks."""
+def _sharers(team: Team) -> int:
+    """The ranks that run on this rank's GPU at the same time."""
     gpu = str(torch.cuda.get_device_properties(team.device).uuid)
     sharers = team.gather(gpu).count(gpu)
-    if sharers > 1 and under_mps(team.device) and _MPS_SHARE not in os.environ:
+    return sharers if sharers > 1 and under_mps(team.device) else 1
+
+
+def _own_sms(device: torch.device, sharers: int) -> int:
+    """The SMs that this rank may fill with waiting blocks."""
+    if sharers > 1 and _MPS_SHARE not in os.environ:
         # Nothing keeps one rank's blocks, and those of its next kernel, off the others' SMs.
-        return max(1, sm_count(team.device) // (2 * sharers))
-    return sm_count(team.device)
+        return max(1, sm_count(device) // (2 * sharers))
+    return sm_count(device)
 
 
 class CudaBackend(Backend):
@@ -87,7 +93,14 @@ class CudaBackend(Backend):
         self._config, self._team, self._timeout = config, team, timeout
         device = team.device
         self._layout = WindowLayout(config, team.size)
-        sms = min(team.gather(min(_own_sms(team), max_sms or MAX_SIGNALS)))
+        sharers = _sharers(team)
+        sms = min(team.gather(min(_own_sms(device, sharers), max_sms or MAX_SIGNALS)))
+        # Under MPS, a kernel that takes whole SMs loses some to other ranks if it starts among
+        # their small blocks. Starting it late helps; with many ranks, so does starting all at once.
+        self._gates_experts = sms < sm_count(device) or sharers > _FEW_SHARERS
+        self._opens_early = sharers == 1 and not self._gates_experts
+        self.crowded = sharers > 1 and not self._gates_experts
+        self.profile = profile
         plan = make_plan(config, team.size, sms, profile)
 
         # Everything is loaded now: compiling in mid-round would look like silence to the peers.
@@ -101,7 +114,7 @@ class CudaBackend(Backend):
         self.regions = self._layout.views(self._window.memory)
         self.rank_buffers = RankBuffers.of_window(self.regions)
         most_shares = max(launch.blocks for launch in plan.launches())
-        self._link = team.together(lambda: self._make_link(most_shares))
+        self.link = team.together(lambda: self._make_link(most_shares))
 
         def bind(launch: Launch) -> Launcher:
             (kernel,) = load_kernels([launch.source], device)
@@ -173,7 +186,7 @@ class CudaBackend(Backend):
         kernels = self._by_rank if buffers is None else self._by_expert
         (kernels.dispatch if scales is None else kernels.dispatch_quantized)(
             True,
-            self._link,
+            self.link,
             halves,
             x.data_ptr(),
             ids.data_ptr(),
@@ -183,6 +196,7 @@ class CudaBackend(Backend):
             x.shape[0],
             ids.dtype is torch.int64,
             active is not None and active.dim() == 2,
+            False,
             b"" if buffers is None else buffers.packed,
         )
 
@@ -199,19 +213,20 @@ class CudaBackend(Backend):
             return super().combine(y, out, weights, shared, buffers)
         (self._by_rank if buffers is None else self._by_expert).combine(
             True,
-            self._link,
+            self.link,
             halves,
             y.data_ptr(),
             out.data_ptr(),
             0 if weights is None else weights.data_ptr(),
             0 if shared is None else shared.data_ptr(),
+            0,
             out.shape[0],
             0 if shared is None else shared.shape[0],
         )
 
     def _pass_gate(self, call: int) -> None:
         if self._gated:
-            self._gate(True, self._link, call)
+            self._gate(True, self.link, call)
 
     def send_dispatch(
         self,
@@ -241,6 +256,52 @@ class CudaBackend(Backend):
     ) -> None:
         self._pass_gate(_COMBINE + (buffers is not None))
         self.combine(_UNUSED, out, weights, shared, buffers, _RECEIVING)
+
+    def send_to_experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, active: Tensor | None, keep_own: bool
+    ) -> None:
+        """The sending half of a dispatch whose receiving half is the experts' own kernel."""
+        self._pass_gate(_RELEASE)
+        self._by_expert.dispatch(
+            True,
+            self.link,
+            _SENDING | _OPEN * (self._opens_early and not self._gated),
+            x.data_ptr(),
+            ids.data_ptr(),
+            weights.data_ptr(),
+            0 if active is None else active.data_ptr(),
+            0,
+            x.shape[0],
+            ids.dtype is torch.int64,
+            active is not None and active.dim() == 2,
+            keep_own,
+            b"",
+        )
+
+    def admit_experts(self) -> None:
+        """Ahead of a kernel that takes every SM and then waits for a dispatch."""
+        if self._gates_experts or self._gated:
+            self._gate(True, self.link, _DISPATCH + 1)
+
+    def sum_from_experts(self, out: Tensor, shared: Tensor | None, gates: Tensor | None) -> None:
+        """A combine whose rows the experts have put. `gates` [S, T] scale `shared`."""
+        arguments = (
+            0,
+            out.data_ptr(),
+            0,
+            0 if shared is None else shared.data_ptr(),
+            0 if gates is None else gates.data_ptr(),
+            out.shape[0],
+            0 if shared is None else shared.shape[0],
+        )
+        halves = _BOTH
+        if self._team.size == 1:
+            halves = _RECEIVING
+        elif self._gated:
+            self._by_expert.combine(True, self.link, _SENDING, *arguments)
+            self._pass_gate(_COMBINE + 1)
+            halves = _RECEIVING
+        self._by_expert.combine(True, self.link, halves, *arguments)
 
     def raise_if_failed(self) -> None:
         if word := self._failure.value:

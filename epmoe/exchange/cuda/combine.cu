@@ -12,10 +12,11 @@ using Summed = Segment<VALUE_VECTORS, RECEIVE_UNROLL>;
 constexpr int SEND_BATCH = 4 / SEND_UNROLL, RECEIVE_BATCH = 8 / RECEIVE_UNROLL;
 
 struct CombineCall {
-  const uint4* y;
+  const uint4* y;  // null where the experts have put their rows themselves
   uint4* out;
   const float* weights;  // where given, these replace the dispatch's
   const uint4* shared;
+  const float* shared_gates;  // where given, a shared row is scaled and rounded before it is added
   int tokens, shared_experts;
 };
 
@@ -64,7 +65,7 @@ DEVICE void return_segment(const Link& link, const uint4* y, const Pairs& pairs,
 DEVICE void send_share(const Link& link, const uint4* y, const Step& step, u32 share) {
   u32 shares = 1;
   // Rows that the caller wrote into the window need only the signal.
-  if (EXPERT_LAYOUT || y != link.region<uint4>(link.rank, RETURNS_OFFSET)) {
+  if (EXPERT_LAYOUT ? y != nullptr : y != link.region<uint4>(link.rank, RETURNS_OFFSET)) {
     const Arrivals arrivals(link, link.state->tokens_of);
     shares = shares_for(arrivals.count * Returned::PER_ROW, gridDim.x);
     if (share >= shares) return;
@@ -96,6 +97,17 @@ struct Token {
   }
 };
 
+DEVICE void scale(Summed& segment, float factor) {
+#pragma unroll
+  for (uint4& vector : segment.vectors) {
+    float values[VECTOR_VALUES<VALUE>];
+    unpack<VALUE>(vector, values);
+#pragma unroll
+    for (float& value : values) value = __fmul_rn(value, factor);
+    vector = pack<VALUE>(values);
+  }
+}
+
 DEVICE void sum_segment(const Link& link, const CombineCall& call, const Token& record, u32 token,
                         int segment) {
   Sum<RECEIVE_UNROLL> sum;
@@ -117,7 +129,9 @@ DEVICE void sum_segment(const Link& link, const CombineCall& call, const Token& 
 #pragma unroll 1
   for (int s = 0; s < call.shared_experts && record.route.ranks & Route::ACTIVE; ++s) {
     Summed values;
-    values.load(call.shared + (u64(s) * call.tokens + token) * VALUE_VECTORS, segment);
+    const u64 row = u64(s) * call.tokens + token;
+    values.load(call.shared + row * VALUE_VECTORS, segment);
+    if (PUSH && call.shared_gates) scale(values, call.shared_gates[row]);
     sum.add(values, 1.f);
   }
   sum.store(call.out + u64(token) * VALUE_VECTORS, segment);
@@ -129,17 +143,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   __shared__ int tokens_of[WORLD];
 
   u32 share = halves & SENDING ? claim_share(link) : gridDim.x;
-  wait_for_previous_kernel();
+  // A world of one whose sending half is over needs nothing but the rows from the previous kernel.
+  const bool alone = WORLD == 1 && !(halves & SENDING) && !call.weights;
+  if (!alone) wait_for_previous_kernel();
   const Step step = current_step(link);
   for (; share < gridDim.x; share = claim_share(link)) send_share(link, call.y, step, share);
-  let_next_kernel_start();
+  if (!alone) let_next_kernel_start();
   if (!(halves & RECEIVING)) return;
 
   Items items(call.tokens * Summed::PER_ROW, blockIdx.x, gridDim.x);
   Token next;
   next.load(link, call, items);
   const auto fail = [&] { poison(call.out, u64(call.tokens) * VALUE_VECTORS, step.failed); };
-  if (!wait_for_all(link, step, COMBINE + EXPERT_LAYOUT, tokens_of)) return fail();
+  if (alone) wait_for_previous_kernel(), let_next_kernel_start();
+  const bool arrived = alone ? all_arrived(link, step.failed, 0)
+                             : wait_for_all(link, step, COMBINE + EXPERT_LAYOUT, tokens_of);
+  if (!arrived) return fail();
   advance(link, step, false);
   while (items.left()) {
     const Token record = next;

@@ -1,5 +1,5 @@
 // Dispatch's count phase, a share of its own beside those that send rows. It tells each rank how
-// many pairs each of its experts gets from this source, and each pair's place among them.
+// many pairs each of its experts gets from this source, and sorts those pairs by expert.
 #pragma once
 #include "pairs.cuh"
 
@@ -32,6 +32,17 @@ DEVICE void for_each_pair(const Link& link, const DispatchInput& in, Visit visit
   }
 }
 
+// What `__match_any_sync` gives for a lane with a slot, several times faster where slots differ.
+DEVICE u32 lanes_with_slot(int slot) {
+  u32 lanes = __ballot_sync(ALL_LANES, slot >= 0);
+#pragma unroll
+  for (int bit = 1; bit < SLOTS; bit *= 2) {
+    const u32 set = __ballot_sync(ALL_LANES, slot & bit);
+    lanes &= slot & bit ? set : ~set;
+  }
+  return lanes;
+}
+
 struct Counter {
   int seen[COUNTING_WARPS][SLOTS];
 
@@ -45,28 +56,43 @@ struct Counter {
     __syncthreads();
   }
 
-  DEVICE void put(const Link& link, const DispatchInput& in, bool failed) {
-    for (int slot = threadIdx.x; slot < SLOTS; slot += THREADS) {
-      int total = 0;
+  // By one warp. Leaves in `seen` where each counting warp's pairs for an expert start.
+  DEVICE void put_counts(const Link& link, int rank, bool failed) {
+    int pairs = 0;
+#pragma unroll 4
+    for (int chunk = 0; chunk < MOST_LOCAL; chunk += 32) {
+      const int expert = chunk + lane_id(), slot = rank * MOST_LOCAL + expert;
+      int earlier[COUNTING_WARPS], total = 0;
 #pragma unroll
       for (int warp = 0; warp < COUNTING_WARPS; ++warp) {
-        const int count = seen[warp][slot];
-        seen[warp][slot] = total;
-        total += count;
+        earlier[warp] = total;
+        total += expert < MOST_LOCAL ? seen[warp][slot] : 0;
       }
-      int* counts = link.region<int>(slot / MOST_LOCAL, COUNTS_OFFSET);
-      if (!failed) counts[link.rank * MOST_LOCAL + slot % MOST_LOCAL] = total;
+      const int end = pairs + sum_of_lanes_so_far(total), start = end - total;
+      pairs = __shfl_sync(ALL_LANES, end, 31);
+      if (expert >= MOST_LOCAL) continue;
+#pragma unroll
+      for (int warp = 0; warp < COUNTING_WARPS; ++warp) seen[warp][slot] = start + earlier[warp];
+      if (failed) continue;
+      link.region<int>(rank, COUNTS_OFFSET)[link.rank * MOST_LOCAL + expert] = total;
+      link.region<int>(rank, STARTS_OFFSET)[link.rank * MOST_LOCAL + expert] = start;
     }
+  }
+
+  DEVICE void put(const Link& link, const DispatchInput& in, bool failed) {
+    if (warp_id() < WORLD) put_counts(link, warp_id(), failed);
     __syncthreads();
     for_each_pair(link, in, [&](const Destination& to, int token, int k) {
       const int slot = to.rank < 0 ? -1 : to.rank * MOST_LOCAL + to.local;
-      const u32 alike = __match_any_sync(ALL_LANES, slot);
+      const u32 alike = lanes_with_slot(slot);
       const int place = slot < 0 ? 0 : seen[warp_id()][slot] + __popc(alike & lower_lanes());
       __syncwarp();
       if (slot >= 0 && !failed) {
         if (alike >> lane_id() == 1) seen[warp_id()][slot] = place + 1;
         int* positions = link.region<int>(to.rank, POSITIONS_OFFSET);
         positions[(link.rank * MAX_TOKENS + token) * PAIRS + k] = place;
+        int* sorted = link.region<int>(to.rank, SORTED_OFFSET);
+        sorted[link.rank * MAX_TOKENS * PAIRS + place] = token * PAIRS + k;
       }
       __syncwarp();
     });

@@ -25,6 +25,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 
   u32 share = halves & SENDING ? claim_share(link) : gridDim.x;
   wait_for_previous_kernel();
+  if (halves & OPEN) let_next_kernel_start();
   Step step = current_step(link);
   // In the expert layout one more share counts.
   const u32 senders = shares_for(items_to_send(in), gridDim.x - EXPERT_LAYOUT);

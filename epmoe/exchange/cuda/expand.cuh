@@ -14,29 +14,27 @@ struct DispatchOutput {
 using Payload = Segment<PAYLOAD_VECTORS, RECEIVE_UNROLL>;
 using FirstRows = int[WORLD][MOST_LOCAL];
 
-// By one warp: the first row of each (local expert, source).
+// By one warp: for each (local expert, source), what turns a pair's position into its row.
 DEVICE void cumsum(const Link& link, const DispatchOutput& out, FirstRows& first_row) {
   const int* counts = link.region<int>(link.rank, COUNTS_OFFSET);
+  const int* starts = link.region<int>(link.rank, STARTS_OFFSET);
   int rows = 0;
 #pragma unroll 2
   for (int chunk = 0; chunk < MOST_LOCAL; chunk += 32) {
     const int expert = chunk + lane_id();
     const bool held = expert < link.local_experts;
-    int from[WORLD], total = 0;
+    int from[WORLD], start[WORLD], total = 0;
 #pragma unroll
-    for (int source = 0; source < WORLD; ++source)
+    for (int source = 0; source < WORLD; ++source) {
       total += from[source] = held ? counts[source * MOST_LOCAL + expert] : 0;
-    int end = total;
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int before = __shfl_up_sync(ALL_LANES, end, distance);
-      if (lane_id() >= distance) end += before;
+      start[source] = held ? starts[source * MOST_LOCAL + expert] : 0;
     }
+    const int end = sum_of_lanes_so_far(total);
     if (held) {
       int row = rows + end - total;
 #pragma unroll
       for (int source = 0; source < WORLD; ++source) {
-        first_row[source][expert] = row;
+        first_row[source][expert] = row - start[source];
         row += from[source];
       }
       if (blockIdx.x == 0) out.expert_token_nums[expert] = total;

@@ -22,6 +22,7 @@ struct State {
   i64 bad_id, bad_token, bad_k;
   int tokens_of[MAX_RANKS];  // each source's T in the latest dispatch
   u32 claims;
+  u32 early_sources;  // a bit for each rank that a fused layer serves in its first pass
   // The next step, shifted left, and whether the last one was a dispatch. Each block has a copy,
   // so a block that advances its own cannot disturb one that has not started yet.
   alignas(128) u64 progress[MAX_SIGNALS];
@@ -70,6 +71,16 @@ struct Link {
 DEVICE int lane_id() { return threadIdx.x % 32; }
 DEVICE int warp_id() { return threadIdx.x / 32; }
 DEVICE u32 lower_lanes() { return (1u << lane_id()) - 1; }
+
+// The sum of `value` over the lanes up to this one, for the first LANES lanes.
+template <int LANES = 32> DEVICE int sum_of_lanes_so_far(int value) {
+#pragma unroll
+  for (int distance = 1; distance < LANES; distance *= 2) {
+    const int before = __shfl_up_sync(ALL_LANES, value, distance);
+    if (lane_id() >= distance) value += before;
+  }
+  return value;
+}
 
 // Removes the lowest bit of a mask and returns its position.
 DEVICE int take_lowest(u32& mask) {

@@ -9,6 +9,7 @@ struct DispatchInput {
   const bool* active;
   const float* scales;
   int tokens, ids_are_wide, active_per_pair;
+  int keeps_own;  // every row also goes into this rank's own window, for its shared experts
 };
 
 // A pair as the caller gave it. Pairs past TOP_K belong to shared experts.

@@ -20,7 +20,7 @@ from epmoe.window.layout import MAX_SIGNALS, WindowLayout
 
 # `Link` in link.cuh: windows, six pointers, the timeout, this rank, its experts, the most shares.
 LINK_FORMAT = f"{MAX_RANKS}P6PQ4i"
-_LINK = f"{8 * (MAX_RANKS + 9)}s"
+LINK = f"{8 * (MAX_RANKS + 9)}s"
 # `State` in link.cuh, as int64 words.
 BAD_ID = slice(1, 5)
 PROGRESS = slice(16, 16 + MAX_SIGNALS)
@@ -28,9 +28,9 @@ WAITED = slice(PROGRESS.stop + 256, PROGRESS.stop + 272)
 STATE_WORDS = WAITED.stop
 
 _PARAMETERS = {
-    "dispatch": (_LINK, "i", "5P3i", "48s"),
-    "combine": (_LINK, "i", "4P2i"),
-    "gate": (_LINK, "i"),
+    "dispatch": (LINK, "i", "5P4i", "48s"),
+    "combine": (LINK, "i", "5P2i"),
+    "gate": (LINK, "i"),
 }
 _QUANTIZATIONS = {None: 0, "fp8": 1, "int8": 2}  # `Quantization` in quantize.cuh
 # A whole SM at 72 registers a thread, which the fp32 sums need.
@@ -65,7 +65,8 @@ class Plan:
         return [*vars(self.expert).values(), *vars(self.rank).values(), self.gate]
 
 
-def _constants(config: MoEConfig, world_size: int) -> dict[str, int | str]:
+def window_constants(config: MoEConfig, world_size: int) -> dict[str, int | str]:
+    """What any kernel that includes `step.cuh` needs, but for THREADS and PROFILE."""
     placed = map_experts(config, world_size)
     sizes = [len(experts) for experts in placed.experts_of_rank]
     regions = WindowLayout(config, world_size).regions
@@ -114,7 +115,7 @@ def make_plan(config: MoEConfig, world_size: int, sms: int, profile: bool = Fals
     payload_row = config.hidden * payload_dtype(config).itemsize
     resident = 2 if arriving * value_row <= sms * _SMALL_BATCH_BYTES else 1
     threads = _SM_THREADS // resident
-    common = _constants(config, world_size)
+    common = window_constants(config, world_size)
     common |= {"THREADS": threads, "RESIDENT": resident, "PROFILE": profile}
 
     def launch(name: str, blocks: int, **constants: int) -> Launch:

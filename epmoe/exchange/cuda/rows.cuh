@@ -108,11 +108,7 @@ struct Arrivals {
 
   DEVICE Arrivals(const Link& link, const int* tokens_of) : first_source(link.rank) {
     end = lane_id() < WORLD ? tokens_of[(first_source + lane_id()) % WORLD] : 0;
-#pragma unroll
-    for (int distance = 1; distance < WORLD; distance *= 2) {
-      const int before = __shfl_up_sync(ALL_LANES, end, distance);
-      if (lane_id() >= distance) end += before;
-    }
+    end = sum_of_lanes_so_far<WORLD>(end);
     count = __shfl_sync(ALL_LANES, end, WORLD - 1);
   }
 

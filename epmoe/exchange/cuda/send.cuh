@@ -88,7 +88,7 @@ DEVICE void send_rows(const Link& link, const DispatchInput& in, Step& step, u32
     const u32 ranks = __reduce_or_sync(ALL_LANES, to.rank < 0 ? 0 : 1u << to.rank);
     if (QUANTIZE == TO_INT8 && item.segment == 0)
       peak = row_peak(in.x + u64(item.token) * INPUT_VECTORS);
-    put_row(link, in, item, ranks & ~skipped, peak);
+    put_row(link, in, item, ranks & ~skipped | in.keeps_own << link.rank, peak);
     put_pairs(link, item, to, ranks);
     if (item.segment == Input::PER_ROW - 1) remember(link, item, to, ranks);
     if (++number % RUN == 0) {

@@ -6,8 +6,8 @@
 // The expert layout adds 1. A window that was never signalled holds 0.
 enum Call : u32 { RELEASE = 0, DISPATCH = 2, COMBINE = 4 };
 
-// A launch runs either half or both.
-enum Halves { SENDING = 1, RECEIVING = 2 };
+// A launch runs either half or both. With OPEN, the next kernel makes no claim and may start early.
+enum Halves { SENDING = 1, RECEIVING = 2, OPEN = 4 };
 
 struct Step {
   u64 number;

@@ -95,7 +95,7 @@ class LayerProblem:
         likely_bytes = (1 - idle) * model.num_experts / team.size * self._expert_bytes
         plan = Rotation.plan(likely_bytes, team, most_calls=16)
         short = team.on_gpu and likely_bytes * team.ranks_per_device < _FEW_BYTES
-        calls = plan.calls * (2 if short else 1)  # so that ranks that start apart matter less
+        calls = max(plan.calls, 16 * short)  # so that ranks that start apart matter less
         return plan.sets, Rotation(calls, calls)
 
     def _draw(self, tokens: int, generator: torch.Generator) -> Tensor:

@@ -29,10 +29,10 @@ def run_rank(rank: Rank, plan: Plan, folder: RunFolder, quiet: bool = False) -> 
     ) as exchange:
         if settings.profile and exchange.transport == "collective":
             raise ConfigError(NO_WAITS)
-        setup = summary.describe_setup(rank, plan, exchange.transport)
+        layer = work.layer(exchange)
+        setup = summary.describe_setup(rank, plan, exchange.transport, layer.fused)
         if not quiet:
             rank.print(summary.setup_text(setup, plan))
-        layer = work.layer(exchange)
         findings, rows, all_ids = _check(rank, work, layer, x)
         exchange.check()
         outcome = summary.describe_outcome(rank.gather(findings), rank.gather(rows))

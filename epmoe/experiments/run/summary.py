@@ -15,7 +15,7 @@ from epmoe.window.layout import window_bytes
 Record = dict[str, Any]
 
 
-def describe_setup(rank: Rank, plan: Plan, transport: str) -> Record:
+def describe_setup(rank: Rank, plan: Plan, transport: str, fused: bool) -> Record:
     echoed = ("dtype", "combine", "quantize", "shared_ranks", "tile_order", "seed")
     return {
         "model": plan.model.name,
@@ -37,6 +37,7 @@ def describe_setup(rank: Rank, plan: Plan, transport: str) -> Record:
         "transport": transport,
         "window_bytes": 0 if transport == "collective" else window_bytes(plan.config, plan.ranks),
         "expert_kernel": kernel_name(rank.device, plan.config.dtype),
+        "fused": fused,
     }
 
 
@@ -87,7 +88,8 @@ def setup_text(setup: Record, plan: Plan) -> str:
 
 def _kernel_text(setup: Record) -> str:
     kernel, order = setup["expert_kernel"], setup["tile_order"]
-    return f"{kernel} kernel" + (" (it ignores tile_order)" if order and kernel == "cpu" else "")
+    ignored = " (it ignores tile_order)" if order and kernel == "cpu" else ""
+    return f"{kernel} kernel{ignored}, {'fused' if setup['fused'] else 'staged'} layer"
 
 
 def _imbalance(load: list[int]) -> float:

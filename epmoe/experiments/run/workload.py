@@ -91,4 +91,5 @@ class Workload:
             shared = SharedExperts(
                 **self._stacked(ids), gate=self.shared_gate, activation=model.activation
             )
-        return MoELayer(exchange, router, experts, shared=shared)
+        fused = None if experts.tile_order is None else False  # the fused layer has one order
+        return MoELayer(exchange, router, experts, shared=shared, fused=fused)

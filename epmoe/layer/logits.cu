@@ -1,0 +1,59 @@
+// The router's GEMM for a few tokens. A block takes 16 tokens and 8 experts, and its warps divide
+// the sum. Unlike a BLAS kernel, it overlaps its launch with the kernels before and after it.
+#include "ptx.cuh"
+
+constexpr u32 WARPS = THREADS / 32, VECTORS = HIDDEN / 8;
+constexpr u32 STEPS = (VECTORS + 4 * WARPS - 1) / (4 * WARPS);
+
+// Any order of the summed axis will do if both operands share it, so a lane takes 16 whole bytes.
+DEVICE void multiply(float (&sums)[4], uint2 upper, uint2 lower, uint2 weights) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." PTX_TYPE "." PTX_TYPE ".f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(weights.x), "r"(weights.y));
+}
+
+DEVICE uint4 vector_of(const uint4* rows, u32 count, u32 row, u32 vector) {
+  return row < count && vector < VECTORS ? load_vector(rows + row * VECTORS + vector) : uint4{};
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    project_few(const uint4* x, const uint4* weight, float* logits, u32 tokens) {
+  __shared__ float partial[WARPS][16][8];
+  constexpr u32 COLUMNS = (EXPERTS + 7) / 8, AT_ONCE = STEPS < 7 ? STEPS : 7;
+  const u32 warp = threadIdx.x / 32, row = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
+  const u32 first_token = blockIdx.x / COLUMNS * 16, first_expert = blockIdx.x % COLUMNS * 8;
+  const u32 end = min(first_expert + 8, EXPERTS) * VECTORS;
+  for (u32 i = first_expert * VECTORS + 8 * threadIdx.x; i < end; i += 8 * THREADS)
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(weight + i));
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  float sums[4] = {};
+  for (u32 first = 0; first < STEPS; first += AT_ONCE) {
+    uint4 upper[AT_ONCE], lower[AT_ONCE], weights[AT_ONCE];
+#pragma unroll
+    for (u32 i = 0; i < AT_ONCE; ++i) {
+      const u32 vector = ((first + i) * WARPS + warp) * 4 + quarter;
+      weights[i] = vector_of(weight, EXPERTS, first_expert + row, vector);
+      upper[i] = vector_of(x, tokens, first_token + row, vector);
+      lower[i] = vector_of(x, tokens, first_token + row + 8, vector);
+    }
+#pragma unroll
+    for (u32 i = 0; i < AT_ONCE; ++i) {
+      const uint4 a = upper[i], b = lower[i], w = weights[i];
+      multiply(sums, {a.x, a.y}, {b.x, b.y}, {w.x, w.y});
+      multiply(sums, {a.z, a.w}, {b.z, b.w}, {w.z, w.w});
+    }
+  }
+#pragma unroll
+  for (u32 i = 0; i < 4; ++i) partial[warp][row + i / 2 * 8][2 * quarter + i % 2] = sums[i];
+  __syncthreads();
+
+  const u32 token = first_token + threadIdx.x / 8, expert = first_expert + threadIdx.x % 8;
+  if (threadIdx.x >= 128 || token >= tokens || expert >= EXPERTS) return;
+  float total = 0;
+#pragma unroll
+  for (u32 i = 0; i < WARPS; ++i) total += partial[i][threadIdx.x / 8][threadIdx.x % 8];
+  logits[token * EXPERTS + expert] = total;
+}
