@@ -99,16 +99,6 @@ struct Barrier {
                  : "memory");
   }
 
-  DEVICE bool has_ended(u32 parity) {
-    u32 ended;
-    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
-                 "selp.u32 %0, 1, 0, p;}"
-                 : "=r"(ended)
-                 : "r"(address()), "r"(parity)
-                 : "memory");
-    return ended;
-  }
-
   // Waits for the phase of this parity to end. On a new barrier, parity 1 passes at once.
   DEVICE void wait(u32 parity) {
     spin_until([&] {

@@ -32,7 +32,7 @@ DEVICE void consume(Shared& s, const Arguments& a, u32 group) {
     if (!rows) return;
     consumer.multiply(s, ring, rows, steps, GATHERED && !uniform(ahead.second));
     const Tile tile = s.tiles[n % QUEUE];  // read again, to spare registers
-    if (tile.second) {
+    if (uniform(tile.second)) {
       if (GATHERED) s.listed[lists % 2].wait(lists / 2 % 2);
       consumer.finish(a, tile, Results<Second>(a, tile, s.lists[lists % 2]));
       if (GATHERED) s.list_unused[lists++ % 2].arrive_as_warp();

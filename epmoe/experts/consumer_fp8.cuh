@@ -36,17 +36,17 @@ class Consumer {
 #pragma unroll
     for (u32 i = 0; i < 64; ++i) sums[0][i] = sums[1][i] = 0;
     if (64 * group >= rows) return skip(s, ring, steps);
-    // While one warpgroup adds a product, the other's is multiplied. Any more work between two
-    // products would idle the tensor cores, so the rest is done while this group's own one runs.
+    // While one warpgroup adds a product, the other's is multiplied. The loop is bound by power, so
+    // it pays to keep every branch around it uniform: its addresses then need no vector unit.
     BlockSums product;
     uint4 tokens[4];  // in registers, as both blocks use them
     const auto load_tokens = [&] {
+      s.full[ring.stage].wait(ring.parity);
       const u32 row = warp_top() + lane() % 16;
       const u32 first = ring.rows(s, 0) + row * 128 + (lane() / 16 ^ row % 8) * 16;
 #pragma unroll
       for (u32 i = 0; i < 4; ++i) tokens[i] = load_matrices(first ^ 32 * i);
     };
-    s.full[ring.stage].wait(ring.parity);
     load_tokens();
 #pragma unroll 1
     for (u32 left = steps; left--;) {
@@ -62,10 +62,8 @@ class Consumer {
 
       wgmma_fp8(product, tokens, weights + 128 * 128 / 16);
       ring.advance();
-      const bool ready = s.full[ring.stage].has_ended(ring.parity);
       wgmma_wait();
       release_stage(s, stage);
-      if (!ready && left) s.full[ring.stage].wait(ring.parity);
       if (left) load_tokens();
       add(sums[1], product, factors[1]);
     }
@@ -73,7 +71,7 @@ class Consumer {
 
   template <class G>
   DEVICE void finish(const Arguments& a, const Tile& tile, const Results<G>& results) {
-    if (warp_top() >= tile.rows) return;
+    if (uniform(warp_top() >= tile.rows)) return;
     const u32 column = tile.column * CLUSTER + block_rank();
     if constexpr (G::GATED) {
       add_biases<G>(a, sums[0], 2 * tile.expert, column);

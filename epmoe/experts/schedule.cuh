@@ -139,10 +139,11 @@ template <class Counts> class Schedule {
     tile.column = in_band / band_height;
 
     // An expert's rows are shared out evenly, so that no tile is a sliver.
-    const u32 boxes = ceil_div(count, BOX_ROWS), each = boxes / height, spare = boxes % height;
-    tile.top = (row_tile * each + min(row_tile, spare)) * BOX_ROWS;
+    constexpr u32 UNIT = FP8 ? BOX_ROWS : 16;
+    const u32 units = ceil_div(count, UNIT), each = units / height, spare = units % height;
+    tile.top = (row_tile * each + min(row_tile, spare)) * UNIT;
     tile.first_row += tile.top;
-    tile.rows = min((each + (row_tile < spare)) * BOX_ROWS, count - tile.top);
+    tile.rows = min((each + (row_tile < spare)) * UNIT, count - tile.top);
     return tile;
   }
 };

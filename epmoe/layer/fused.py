@@ -25,8 +25,8 @@ _ALL_SOURCES, _EARLY_SOURCES, _LATE_SOURCES = range(3)  # `Pass` in fused.cu
 # With fewer rows for each expert, reading the weights twice costs more than waiting.
 _TWO_PASS_ROWS = 512
 # A second pass reads the weights again, at about 32 bytes a nanosecond on each SM. The first one
-# waits a quarter of that time for the last source.
-_PATIENCE_BYTES_PER_NS = 4 * 32
+# waits half of that time for the last source.
+_PATIENCE_BYTES_PER_NS = 2 * 32
 _COUNTED_PAIRS = 128  # on one rank, each block counts up to so many, ahead of the dispatch
 
 
@@ -66,7 +66,7 @@ def example_sources(arch: str) -> list[jit.KernelSource]:
     small = MoEConfig(num_experts=500, top_k=3, hidden=72, max_tokens=7, dtype=torch.float16)
     shape, narrow = Shape(large.dtype, 7168, 2048), Shape(small.dtype, 72, 8, tiling=SMALL)
     variants = [
-        (large, 8, gathering(shape, 1024, 1, False)),
+        (large, 8, gathering(shape, 200, 1, False)),
         (large, 8, gathering(shape, 32, 2, False)),
         (replace(large, quantize="fp8"), 1, gathering(shape._replace(fp8=True), 8, 1, False)),
         (small, 3, gathering(narrow, 1, 1, True)),

@@ -7,7 +7,7 @@ from epmoe.experts.shapes import LARGE, LARGE_FP8, SMALL, SMALL_FP8, Shape
 FEW_ROWS = SMALL._replace(tile_rows=64, consumers=2, lookahead_steps=3)
 SOME_ROWS = FEW_ROWS._replace(tile_rows=128, box_rows=32)
 MANY_ROWS = LARGE._replace(cluster=1)
-# Reads the rows half as often, but its tiles are too long unless each SM has many.
+# Gathers each row half as often, but its tiles are too long unless each SM has many.
 WIDE = SOME_ROWS._replace(consumers=4, slabs=1)
 # Can share its SM with another rank's block, for which a whole one would wait.
 HALF_SM = FEW_ROWS._replace(slabs=1, max_stages=12, resident=2)
@@ -23,7 +23,7 @@ def gathering(staged: Shape, mean_rows: float, experts_per_sm: float, crowded: b
     elif mean_rows <= 16:
         tiling = HALF_SM if crowded else FEW_ROWS
     elif mean_rows > 100:
-        tiling = MANY_ROWS
+        tiling = MANY_ROWS if mean_rows <= MANY_ROWS.tile_rows else WIDE
     elif wide_tiles_per_sm >= 24:
         tiling = WIDE
     else:

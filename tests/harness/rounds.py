@@ -57,8 +57,9 @@ def poison_window(rank, exchange):
     for name in ("rows", "returns", "scales", "weights"):
         poison(exchange._backend.regions[name])
     # Plausible values, which would pass for pairs.
-    for name in ("ids", "counts", "starts", "positions", "sorted"):
-        exchange._backend.regions[name].fill_(1)
+    for name, region in exchange._backend.regions.items():
+        if name in ("ids", "counts", "starts", "positions", "sorted"):
+            region.fill_(1)
     rank.synchronize()
     rank.barrier()
 
