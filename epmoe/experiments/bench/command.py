@@ -31,9 +31,9 @@ def chosen_cells(settings: BenchSettings) -> list[Cell]:
         if model.intermediate < 8 or model.intermediate % 8:
             raise ConfigError(f"intermediate must be a multiple of 8, got {model.intermediate}")
     every = standard_cells(*map(compose.load_model, ("default", "deepseek_v3", "qwen3_30b")))
-    cells = select(every, settings.stage_list, model, settings.token_list, settings.rank_list)
     if settings.weights:
-        cells = [c for c in cells if c.stage != "layer" or c.is_fp8 == (settings.weights == "fp8")]
+        every = [c for c in every if c.stage != "layer" or c.is_fp8 == (settings.weights == "fp8")]
+    cells = select(every, settings.stage_list, model, settings.token_list, settings.rank_list)
     if not cells:
         stages = ", ".join(settings.stage_list)
         cause = "are fixed, and " if set(settings.stage_list) <= set(COST_STAGES) else "exist, but "
