@@ -32,7 +32,7 @@ def team(device):
 def test_the_standard_cells_have_targets_but_for_fp8_layers():
     assert Counter(cell.stage for cell in STANDARD) == {
         **{"route": 9, "group": 7, "exchange_rank": 6, "exchange_expert": 6, "ffn": 9},
-        **{"ffn_fp8": 9, "layer": 22, "host": 2, "compile": 2, "growth": 3},
+        **{"ffn_fp8": 9, "layer": 25, "host": 2, "compile": 2, "growth": 3},
     }
     assert all(bool(cell.target) != (cell.variant == "fp8") for cell in STANDARD)
     assert cell_table.select(STANDARD, cell_table.STAGES) == STANDARD
@@ -47,7 +47,10 @@ def test_selection_keeps_standard_cells_and_makes_others_without_a_target():
     assert chosen(["ffn"], QWEN, [8, 50]) == [("qwen3_30b", 8, 8, 1.15), ("qwen3_30b", 50, 8, None)]
     assert chosen(["exchange_rank"], QWEN, [8], [2]) == [("qwen3_30b", 8, 2, None)]
     assert chosen(["route"], replace(DEFAULT, top_k=4), [8]) == [("default", 8, 1, None)]
-    assert chosen(["exchange_rank", "layer"], None, [8], [1]) == [("qwen3_30b", 8, 1, 1.2)]
+    assert chosen(["exchange_rank", "layer"], None, [8], [1]) == [
+        ("qwen3_30b", 8, 1, 1.2),
+        ("qwen3_30b", 8, 1, None),
+    ]
     assert chosen(["compile", "growth"], None, [8]) == []
 
 

@@ -1,13 +1,11 @@
 """The stages `layer` and `ffn_fp8`: their checks, floors and verdicts."""
 
-import sys
 from dataclasses import replace
 
 import pytest
 import torch
 
 from epmoe import Exchange, reference
-from epmoe.experiments.bench import mega_moe
 from epmoe.experiments.bench.cells import Cell
 from epmoe.experiments.bench.checking import WrongResult
 from epmoe.experiments.bench.contest import Outcome
@@ -108,20 +106,3 @@ def test_memory_and_error_count_even_at_the_floor(stage, tokens, facts, verdict)
     outcome = Outcome(timings, work={"read": 10}, facts=facts)
     record = make_record(Cell(stage, SMALL, tokens, target=1.2), outcome, {"read": 1e6}, "G", False)
     assert (record["verdict"], record["ratio"]) == (verdict, 2)
-
-
-def test_mega_moe_is_compiled_with_a_short_patience(tmp_path, monkeypatch):
-    header = tmp_path / "vllm/third_party/deep_gemm/include/deep_gemm/comm/barrier.cuh"
-    header.parent.mkdir(parents=True)
-    (tmp_path / "vllm/__init__.py").touch()
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delitem(sys.modules, "vllm", raising=False)
-    monkeypatch.setenv("EPMOE_CACHE_DIR", str(tmp_path / "cache"))
-    header.write_text("long other = 1;")
-    assert mega_moe.bounded_waits() == {}
-    header.write_text("long kNumTimeoutCycles = 7ll * 9ll;")
-    folder = tmp_path / "cache/deep_gemm/include"
-    assert mega_moe.bounded_waits()["NVCC_PREPEND_FLAGS"].startswith(f"-I{folder}")
-    copy = folder / "deep_gemm/comm/barrier.cuh"
-    assert copy.read_text() == "long kNumTimeoutCycles = 10000000000ll;"
-    assert "7ll" in header.read_text()

@@ -68,6 +68,7 @@ def standard_cells(default: Model, deepseek: Model, qwen: Model) -> list[Cell]:
     cells += [
         Cell("layer", m, t, 8, target=1.2 if m is qwen and t <= 128 else 1.05) for m, t in nine
     ]
+    cells += [Cell("layer", qwen, tokens, 1, "fp8") for tokens in (8, 128, 4096)]
     cells += [Cell("layer", model, tokens, 8, "fp8") for model, tokens in nine]
     return [
         *cells,

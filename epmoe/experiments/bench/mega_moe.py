@@ -1,11 +1,7 @@
 """DeepGEMM's Mega MoE: dispatch, FP8 experts and combine in one kernel."""
 
-import importlib.util
-import os
-import re
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,36 +17,9 @@ from epmoe.experiments.bench.ffn import DEEP_GEMM
 from epmoe.experiments.bench.layer_problem import LayerProblem
 from epmoe.experiments.bench.weights import Weights
 from epmoe.experiments.bench.workspace import map_workspace
-from epmoe.jit.compiler import cache_folder
 
 MEGA_MOE = "mega_moe"
 _OPERANDS = "fp8xfp8"
-_BARRIERS = "deep_gemm/comm/barrier.cuh"
-_PATIENCE_CYCLES = 10**10  # about 5 s
-_BOUNDED = "EPMOE_MEGA_MOE_BOUNDED"
-
-
-def bounded_waits() -> dict[str, str]:
-    """Variables under which its barriers trap after 5 s, not 300. Empty if that cannot be done.
-
-    All its blocks must run at once on all ranks, which a shared GPU does not promise, and an MPS
-    client cannot be killed while it spins. `nvcc` is shown a changed copy of one header first, and
-    what it builds is kept out of the user's own DeepGEMM cache.
-    """
-    spec = importlib.util.find_spec("vllm")
-    for package in spec and spec.submodule_search_locations or ():
-        with suppress(OSError):
-            source = Path(package, "third_party/deep_gemm/include", _BARRIERS).read_text()
-            limit = f"kNumTimeoutCycles = {_PATIENCE_CYCLES}ll;"
-            source, found = re.subn(r"kNumTimeoutCycles = [^;]+;", limit, source)
-            folder = cache_folder() / "deep_gemm"
-            header = folder / "include" / _BARRIERS
-            header.parent.mkdir(parents=True, exist_ok=True)
-            header.write_text(source)
-            if found:
-                flags = f"-I{folder / 'include'} {os.environ.get('NVCC_PREPEND_FLAGS', '')}".strip()
-                return {"NVCC_PREPEND_FLAGS": flags, "DG_JIT_CACHE_DIR": str(folder), _BOUNDED: "1"}
-    return {}
 
 
 class _Kernel:
@@ -63,9 +32,9 @@ class _Kernel:
             raise Unavailable(f"needs H and I to be multiples of {FP8_GROUP}")
         if model.num_experts % team.size:
             raise Unavailable("needs as many experts on each rank")
-        if team.ranks_per_device > 1 and _BOUNDED not in os.environ:
-            raise Unavailable("could spin for minutes on a shared GPU")
-        library.get_num_sms()  # sets the library up. Its grid is the SMs that MPS shows this rank
+        if team.ranks_per_device > 1:  # it would spin for 300 s, and then trap
+            raise Unavailable("needs a GPU for each rank, as all its blocks must run at once")
+        library.get_num_sms()  # sets the library up
         library.set_pdl(True)
         step = library._C.get_token_alignment_for_mega_moe()
         tokens = -(-share.tokens // step) * step

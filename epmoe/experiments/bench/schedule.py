@@ -11,7 +11,6 @@ from epmoe.experiments import mps
 from epmoe.experiments.bench.cells import FFN_STAGES, Cell
 from epmoe.experiments.bench.contest import OURS, Outcome
 from epmoe.experiments.bench.jobs import Crash, Job, RunningJob, ranks_per_gpu
-from epmoe.experiments.bench.mega_moe import bounded_waits
 from epmoe.experiments.bench.settings import BenchSettings
 from epmoe.experiments.progress import say
 
@@ -39,12 +38,8 @@ def _jobs(cells: Sequence[Cell], on_gpu: bool, caches: Path) -> list[Job]:
     }
     jobs += [Job([cell], variables=empty) for cell in starts]  # the first fills them for the next
     for size in sorted({cell.processes for cell in rest} - {1}):
-        # Mega MoE comes last, as it is the likeliest to end the job.
-        of_size = sorted(
-            (c for c in rest if c.processes == size), key=lambda c: (c.is_fp8, c.tokens)
-        )
-        variables = bounded_waits() if on_gpu and of_size[-1].is_fp8 else {}
-        jobs.append(Job(of_size, of_size, size, variables=variables))
+        of_size = sorted((c for c in rest if c.processes == size), key=lambda cell: cell.tokens)
+        jobs.append(Job(of_size, of_size, size))
     return jobs
 
 
