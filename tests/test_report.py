@@ -147,7 +147,7 @@ def test_the_figures_of_a_benchmark_hold_its_numbers():
 
     (bars,) = bench_figures.speed_figure(cells).axes
     assert [bar.get_width() for bar in bars.patches] == [1.24, 3]
-    notes = {drawing.SHARED, "1.24× FlashInfer, misses its target", "3.00× torch"}
+    notes = {drawing.SHARED, "1.24× FlashInfer, a miss", "3.00× torch"}
     assert notes <= {text.get_text() for text in bars.texts}
 
 

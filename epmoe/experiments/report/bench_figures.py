@@ -71,7 +71,7 @@ def _draw_column(axes: Axes, stages: Sequence[list[Record]], rows: float, widest
             assert ratio is not None and best is not None
             axes.barh(row, ratio, 0.72, color=COLOURS[cell["shared_gpu"]])
             note = f"{ratio:.2f}× {fit(best[0], 20)}"
-            note += ", misses its target" if cell["verdict"] == "miss" else ""
+            note += ", a miss" if cell["verdict"] == "miss" else ""
             note += ", a peer has no time" if cell["verdict"] == "unknown" else ""
             axes.text(max(ratio, 1) + widest / 50, row, note, va="center", in_layout=False)
             ticks[row] = f"{_shape(cell)} T={cell['tokens']}"
