@@ -9,7 +9,7 @@ from torch import Tensor
 from epmoe import jit
 from epmoe.exchange.arguments import is_dense
 
-_FEW_TOKENS = 32  # above this, a BLAS is faster than `logits.cu`
+_FEW_TOKENS = 32  # `logits.cu` reads x again for every 8 experts, so more tokens go to a BLAS
 _THREADS = 512
 
 
