@@ -39,6 +39,7 @@ from epmoe.window.team import Team
 _RELEASE, _DISPATCH, _COMBINE = 0, 2, 4
 _SENDING, _RECEIVING, _BOTH, _OPEN = 1, 2, 3, 4
 _UNUSED = torch.empty(0, device="cpu")  # for an argument that a half does not read
+_NO_BUFFERS = ExpertBuffers(*[_UNUSED] * 5)  # the expert layout, where no row is expanded
 _MPS_SHARE = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
 _FEW_SHARERS = 4
 _GRACE = 1.0  # seconds for queued kernels to end, once their waits are over
@@ -180,6 +181,7 @@ class CudaBackend(Backend):
         scales: Tensor | None,
         buffers: ExpertBuffers | None,
         halves: int = _BOTH,
+        keep_own: bool = False,
     ) -> None:
         if self._gated and halves == _BOTH:
             return super().dispatch(x, ids, weights, active, scales, buffers)
@@ -196,7 +198,7 @@ class CudaBackend(Backend):
             x.shape[0],
             ids.dtype is torch.int64,
             active is not None and active.dim() == 2,
-            False,
+            keep_own,
             b"" if buffers is None else buffers.packed,
         )
 
@@ -208,6 +210,7 @@ class CudaBackend(Backend):
         shared: Tensor | None,
         buffers: ExpertBuffers | None,
         halves: int = _BOTH,
+        gates: Tensor | None = None,
     ) -> None:
         if self._gated and halves == _BOTH:
             return super().combine(y, out, weights, shared, buffers)
@@ -219,7 +222,7 @@ class CudaBackend(Backend):
             out.data_ptr(),
             0 if weights is None else weights.data_ptr(),
             0 if shared is None else shared.data_ptr(),
-            0,
+            0 if gates is None else gates.data_ptr(),
             out.shape[0],
             0 if shared is None else shared.shape[0],
         )
@@ -262,21 +265,8 @@ class CudaBackend(Backend):
     ) -> None:
         """The sending half of a dispatch whose receiving half is the experts' own kernel."""
         self._pass_gate(_RELEASE)
-        self._by_expert.dispatch(
-            True,
-            self.link,
-            _SENDING | _OPEN * (self._opens_early and not self._gated),
-            x.data_ptr(),
-            ids.data_ptr(),
-            weights.data_ptr(),
-            0 if active is None else active.data_ptr(),
-            0,
-            x.shape[0],
-            ids.dtype is torch.int64,
-            active is not None and active.dim() == 2,
-            keep_own,
-            b"",
-        )
+        halves = _SENDING | _OPEN * (self._opens_early and not self._gated)
+        self.dispatch(x, ids, weights, active, None, _NO_BUFFERS, halves, keep_own)
 
     def admit_experts(self) -> None:
         """Ahead of a kernel that takes every SM and then waits for a dispatch."""
@@ -285,23 +275,14 @@ class CudaBackend(Backend):
 
     def sum_from_experts(self, out: Tensor, shared: Tensor | None, gates: Tensor | None) -> None:
         """A combine whose rows the experts have put. `gates` [S, T] scale `shared`."""
-        arguments = (
-            0,
-            out.data_ptr(),
-            0,
-            0 if shared is None else shared.data_ptr(),
-            0 if gates is None else gates.data_ptr(),
-            out.shape[0],
-            0 if shared is None else shared.shape[0],
-        )
         halves = _BOTH
         if self._team.size == 1:
             halves = _RECEIVING
         elif self._gated:
-            self._by_expert.combine(True, self.link, _SENDING, *arguments)
+            self.send_combine(_UNUSED, _NO_BUFFERS)
             self._pass_gate(_COMBINE + 1)
             halves = _RECEIVING
-        self._by_expert.combine(True, self.link, halves, *arguments)
+        self.combine(_UNUSED, out, None, shared, _NO_BUFFERS, halves, gates)
 
     def raise_if_failed(self) -> None:
         if word := self._failure.value:
