@@ -87,8 +87,13 @@ def compile_ptx(source: KernelSource, arch: str) -> str:
     return _run_nvrtc(source, arch, "PTX").rstrip(b"\0").decode()
 
 
+@functools.cache
+def _package_headers() -> list[Path]:
+    return list(_PACKAGE.rglob("*.cuh"))
+
+
 def _cache_key(source: KernelSource, arch: str) -> str:
-    headers = sorted({*_PACKAGE.rglob("*.cuh"), *source.path.parent.glob("*.cuh")})
+    headers = sorted({*_package_headers(), *source.path.parent.glob("*.cuh")})
     parts = [_compiler_version(), _STANDARD, arch, source.text(), *map(Path.read_text, headers)]
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
 
