@@ -82,6 +82,16 @@ def dequantize(values: Tensor, scales: Tensor, *, rows_per_scale: int = 1) -> Te
     return values.double() * factors[..., :rows, :width]
 
 
+def dequantize_expert(
+    gate_up: Tensor, down: Tensor, gate_up_scales: Tensor, down_scales: Tensor
+) -> tuple[Tensor, Tensor]:
+    """One expert's FP8 weights in float64. Gate and up have blocks of their own."""
+    matrices = len(gate_up) // down.shape[1]
+    halves = (tensor.unflatten(0, (matrices, -1)) for tensor in (gate_up, gate_up_scales))
+    gate_up = dequantize(*halves, rows_per_scale=FP8_GROUP).flatten(0, 1)
+    return gate_up, dequantize(down, down_scales, rows_per_scale=FP8_GROUP)
+
+
 def destinations(
     config: MoEConfig, world_size: int, source: int, ids: Tensor, active: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -182,10 +192,7 @@ def expert(
     """One expert on some rows, in float64. With FP8 weights, the activation is rounded to FP8."""
     first, second = (None if b is None else b.double() for b in (gate_up_bias, down_bias))
     if gate_up_scales is not None and down_scales is not None:
-        matrices = len(gate_up) // down.shape[1]  # gate and up have blocks of their own
-        halves = (tensor.unflatten(0, (matrices, -1)) for tensor in (gate_up, gate_up_scales))
-        gate_up = dequantize(*halves, rows_per_scale=FP8_GROUP).flatten(0, 1)
-        down = dequantize(down, down_scales, rows_per_scale=FP8_GROUP)
+        gate_up, down = dequantize_expert(gate_up, down, gate_up_scales, down_scales)
     hidden = activate(F.linear(x.double(), gate_up.double(), first), activation)
     if down_scales is not None:
         hidden = dequantize(*quantize(hidden, "fp8"))

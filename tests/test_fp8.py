@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from harness import on_ranks
 from test_ffn import NEEDS_GPU, TOLERANCE, make_case
-from test_layer import Model, make_config, tokens
+from test_layer import Model, draw, make_config, tokens
 
 import epmoe
 from epmoe import InputError, expert_ffn, reference
@@ -183,21 +183,36 @@ def test_graph_replays_with_other_counts():
         assert out[sum(counts) :].isnan().all()
 
 
-class Fp8Model(Model):
-    def __init__(self, config, device):
-        super().__init__(config, device, inner=144)
-        self.weights = quantize_weights(self.gate_up, self.down)
+class ModelOfAnyForm(Model):
+    """Any activation, perhaps with biases, perhaps in FP8."""
+
+    def __init__(self, config, device, fp8, inner, activation="swiglu", biased=False, **options):
+        super().__init__(config, device, inner=inner, **options)
+        gate_up = self.gate_up[:, :inner].contiguous() if activation == "relu2" else self.gate_up
+        self.activation, self.weights = activation, {"gate_up": gate_up, "down": self.down}
+        if fp8:
+            self.weights = quantize_weights(**self.weights)
+        for name in ("gate_up", "down") if biased else ():
+            shape = self.weights[name].shape[:2]
+            self.weights[f"{name}_bias"] = draw(config, device, 5, *shape, spread=0.5)
 
     def of(self, experts):
         index = torch.tensor(list(experts), dtype=torch.int64, device=self.down.device)
-        return {name: tensor.index_select(0, index) for name, tensor in self.weights.items()}
+        chosen = {name: tensor.index_select(0, index) for name, tensor in self.weights.items()}
+        return chosen | {"activation": self.activation}
 
     def parts(self, exchange):
         config, shared = self.config, None
         if config.shared_experts and not config.shared_ranks:
-            shared = epmoe.SharedExperts(**self.of(range(config.num_experts, len(self.down))))
+            local = range(config.num_experts, len(self.down))
+            shared = epmoe.SharedExperts(**self.of(local), gate=self.gate)
         experts = epmoe.Experts(**self.of(exchange.local_experts))
         return {"router": epmoe.Router(self.router), "experts": experts, "shared": shared}
+
+
+class Fp8Model(ModelOfAnyForm):
+    def __init__(self, config, device):
+        super().__init__(config, device, fp8=True, inner=144)
 
     def expected(self, x):
         weights, ids = reference.route(x.double() @ self.router.double().T, self.config.top_k)

@@ -8,8 +8,8 @@ import pytest
 import torch
 from harness import on_ranks
 from harness.rounds import assert_same_bits, poison_window
-from test_fp8 import assert_close, quantize_weights
-from test_layer import Model, draw, make_config, tokens
+from test_fp8 import ModelOfAnyForm, assert_close
+from test_layer import Model, make_config, tokens
 
 import epmoe
 from epmoe import reference
@@ -22,31 +22,11 @@ NEEDS_HOPPER = pytest.mark.skipif(
 )
 
 
-class Form(Model):
-    """Any activation, perhaps with biases; in FP8 if the config's dispatch is."""
+class Form(ModelOfAnyForm):
+    """In FP8 if the config's dispatch is."""
 
-    def __init__(self, config, device, activation="swiglu", biased=False, inner=208, **options):
-        super().__init__(config, device, inner=inner, **options)
-        gate_up = self.gate_up[:, :inner].contiguous() if activation == "relu2" else self.gate_up
-        self.activation, self.weights = activation, {"gate_up": gate_up, "down": self.down}
-        if config.quantize:
-            self.weights = quantize_weights(**self.weights)
-        for name in ("gate_up", "down") if biased else ():
-            shape = self.weights[name].shape[:2]
-            self.weights[f"{name}_bias"] = draw(config, device, 5, *shape, spread=0.5)
-
-    def of(self, experts):
-        index = torch.tensor(list(experts), dtype=torch.int64, device=self.down.device)
-        chosen = {name: tensor.index_select(0, index) for name, tensor in self.weights.items()}
-        return chosen | {"activation": self.activation}
-
-    def parts(self, exchange):
-        config, shared = self.config, None
-        if config.shared_experts and not config.shared_ranks:
-            local = range(config.num_experts, len(self.down))
-            shared = epmoe.SharedExperts(**self.of(local), gate=self.gate)
-        experts = epmoe.Experts(**self.of(exchange.local_experts))
-        return {"router": epmoe.Router(self.router), "experts": experts, "shared": shared}
+    def __init__(self, config, device, inner=208, **options):
+        super().__init__(config, device, bool(config.quantize), inner, **options)
 
     def assert_matches(self, out, x):
         config = self.config

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from epmoe.experiments.bench.round_trip import ByRank
+from epmoe.experiments.bench.swiglu import activate_tile
 
 _ROWS, _COLUMNS = 4, 256  # of one step of an activation
 _PAIRS_AT_ONCE = 256
@@ -103,18 +104,6 @@ def scatter(
 
 
 @triton.jit
-def _activate(  # type: ignore[no-untyped-def]
-    projected, out, rows, present, tile, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
-):
-    columns = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    starts = rows.to(tl.int64)[:, None] * WIDTH
-    mask = present[:, None] & (columns < WIDTH)
-    gate = tl.load(projected + 2 * starts + columns, mask=mask).to(tl.float32)
-    up = tl.load(projected + 2 * starts + WIDTH + columns, mask=mask).to(tl.float32)
-    tl.store(out + starts + columns, gate * tl.sigmoid(gate) * up, mask=mask)
-
-
-@triton.jit
 def _swiglu_listed(  # type: ignore[no-untyped-def]
     projected,
     out,
@@ -129,7 +118,7 @@ def _swiglu_listed(  # type: ignore[no-untyped-def]
     for start in range(tl.program_id(1) * ROWS, count, tl.num_programs(1) * ROWS):
         numbers = start + tl.arange(0, ROWS)
         rows = tl.load(listed + numbers, mask=numbers < count, other=total)
-        _activate(projected, out, rows, rows < total, tl.program_id(0), WIDTH, COLUMNS)
+        activate_tile(projected, out, rows, rows < total, tl.program_id(0), WIDTH, COLUMNS)
 
 
 @triton.jit
@@ -149,7 +138,7 @@ def _swiglu_by_expert(  # type: ignore[no-untyped-def]
     for start in range(tl.program_id(1) * ROWS, count, tl.num_programs(1) * ROWS):
         numbers = start + tl.arange(0, ROWS)
         rows = first + numbers
-        _activate(projected, out, rows, numbers < count, tl.program_id(0), WIDTH, COLUMNS)
+        activate_tile(projected, out, rows, numbers < count, tl.program_id(0), WIDTH, COLUMNS)
 
 
 def _activation_grid(rows: int, width: int) -> tuple[int, int]:

@@ -8,20 +8,27 @@ _ROWS, _COLUMNS = 4, 256
 
 
 @triton.jit
-def _swiglu(  # type: ignore[no-untyped-def]
-    projected, out, places, count, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+def activate_tile(  # type: ignore[no-untyped-def]
+    projected, out, rows, present, tile, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
 ):
-    tiles: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    rows = tl.program_id(0) // tiles * ROWS + tl.arange(0, ROWS)
-    columns = tl.program_id(0) % tiles * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    present = rows < count
-    if places is not None:
-        rows = tl.load(places + rows, mask=present, other=0)
+    columns = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     starts = rows.to(tl.int64)[:, None] * WIDTH
     mask = present[:, None] & (columns < WIDTH)
     gate = tl.load(projected + 2 * starts + columns, mask=mask).to(tl.float32)
     up = tl.load(projected + 2 * starts + WIDTH + columns, mask=mask).to(tl.float32)
     tl.store(out + starts + columns, gate * tl.sigmoid(gate) * up, mask=mask)
+
+
+@triton.jit
+def _swiglu(  # type: ignore[no-untyped-def]
+    projected, out, places, count, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    tiles: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    rows = tl.program_id(0) // tiles * ROWS + tl.arange(0, ROWS)
+    present = rows < count
+    if places is not None:
+        rows = tl.load(places + rows, mask=present, other=0)
+    activate_tile(projected, out, rows, present, tl.program_id(0) % tiles, WIDTH, COLUMNS)
 
 
 def swiglu(projected: Tensor, places: Tensor | None = None) -> Tensor:

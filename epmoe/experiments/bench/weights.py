@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from epmoe import reference
-from epmoe.config import FP8, FP8_GROUP, fp8_groups
+from epmoe.config import FP8, fp8_groups
 from epmoe.experiments.settings import Model
 
 _CODE_DEVIATION = 110.0  # the largest of a block's values is then about FP8's largest
@@ -52,7 +52,6 @@ class Weights:
         """The values of its `gate_up` and `down`."""
         gate_up, down = self.gate_up[expert], self.down[expert]
         if self.gate_up_scales is not None and self.down_scales is not None:
-            halves = (both.unflatten(0, (2, -1)) for both in (gate_up, self.gate_up_scales[expert]))
-            gate_up = reference.dequantize(*halves, rows_per_scale=FP8_GROUP).flatten(0, 1)
-            down = reference.dequantize(down, self.down_scales[expert], rows_per_scale=FP8_GROUP)
+            scales = self.gate_up_scales[expert], self.down_scales[expert]
+            gate_up, down = reference.dequantize_expert(gate_up, down, *scales)
         return gate_up.to(dtype), down.to(dtype)
