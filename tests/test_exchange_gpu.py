@@ -1,5 +1,7 @@
 """What only a GPU can show: CUDA graphs, and the sizes of a prefill."""
 
+import gc
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -51,6 +53,26 @@ def test_graph_replays_with_new_routing(rank, mode):
             fresh.verify()
             if seed == 2:  # an eager dispatch, never combined, between two replays
                 Round.draw(rank, config, 9, layout).dispatch(exchange)
+
+
+@on_ranks(4, transports=["nvshmem", "symm_mem"])
+def test_a_closed_exchange_may_be_collected_during_a_capture(rank):
+    with rank.exchange(SMALL) as exchange:
+        cycle = [exchange._backend, Round.draw(rank, SMALL, 0, "rank").dispatch(exchange)]
+    cycle.append(cycle)
+    backend, ones = weakref.ref(cycle[0]), torch.ones(3, device=rank.device)
+    del exchange
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+        del cycle
+        gc.collect()
+        assert backend() is None
+        ones += 1
+    graph.replay()
+    assert ones.tolist() == [2, 2, 2]
+    with rank.exchange(SMALL) as exchange:
+        played = Round.draw(rank, SMALL, 1, "rank").play(exchange)
+        exchange.check()
+        played.verify()
 
 
 @on_ranks(4, transports=["nvshmem"])

@@ -3,16 +3,20 @@
 import contextlib
 import re
 import uuid
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from epmoe.window.device import DeviceWindow, environment_defaults, require_free_memory
 from epmoe.window.team import Team
 
 _SETTINGS = {"TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}  # ranks may share a GPU
+
+_parked: list[Tensor] = []  # allocations that nothing uses, and that could not be freed yet
 
 
 class RenumberedStore(dist.Store):
@@ -60,7 +64,25 @@ def _rendezvous_group(team: Team) -> Iterator[str]:
         torch._C._distributed_c10d._unregister_process_group(name)  # type: ignore[arg-type]
 
 
+class _Loan:
+    """Lends an allocation to tensors, and frees it after the last of them.
+
+    PyTorch aborts the process if that happens while a graph is captured, and the garbage collector
+    may drop a closed exchange at any time.
+    """
+
+    def __init__(self, allocation: Tensor) -> None:
+        self.__cuda_array_interface__ = allocation.__cuda_array_interface__
+        weakref.finalize(self, _park_if_capturing, allocation).atexit = False
+
+
+def _park_if_capturing(allocation: Tensor) -> None:
+    if torch.cuda.is_current_stream_capturing():
+        _parked.append(allocation)
+
+
 def open_window(team: Team, size: int) -> DeviceWindow:
+    _parked.clear()
     team.together(lambda: require_free_memory(size, team.device))
     if team.size == 1:  # nobody to map it for
         memory = torch.empty(size, dtype=torch.uint8, device=team.device)
@@ -74,4 +96,6 @@ def open_window(team: Team, size: int) -> DeviceWindow:
     # A peer's own mapping keeps this memory alive, so letting go of it needs no handshake.
     start = memory.data_ptr() - handles[0].buffer_ptrs[team.rank]
     addresses = tuple(address + start for address in handles[0].buffer_ptrs)
-    return DeviceWindow(memory, addresses, handles.clear)
+    lent = torch.as_tensor(_Loan(memory), device=team.device)
+    assert lent.data_ptr() == memory.data_ptr(), "torch copied the window"
+    return DeviceWindow(lent, addresses, handles.clear)
