@@ -96,7 +96,7 @@ def layer(device):
     """Fused on a Hopper GPU; the staged one runs the experts' own kernels, in FP8 too."""
     rank = Rank(0, 1, device, "auto", None, None)
     for quantize in (None, "fp8"):
-        for count in (5, 600):
+        for count in (5, 600, 1200):
             config = make_config(max_tokens=count, shared_experts=1, quantize=quantize)
             model, x = (
                 Form(config, device, biased=True, gated=True),

@@ -46,6 +46,7 @@ GPT_OSS = {"activation": "clamped_swiglu", "biased": True, "inner": 320}
 CASES = {
     "decode": ({"shared_experts": 2}, {"gated": True}),
     "prefill": ({"max_tokens": 700, "hidden": 520, "shared_experts": 1}, {"activation": "geglu"}),
+    "long_prefill": ({"max_tokens": 1200, "hidden": 6152}, {"biased": True, "inner": 136}),
     "many_experts": ({"num_experts": 400, "top_k": 8, "hidden": 256, "max_tokens": 16}, {}),
     "gpt_oss": ({"hidden": 2880, "max_tokens": 90, "dtype": torch.float16}, GPT_OSS),
     "split_k": (

@@ -171,10 +171,12 @@ template <u32 COUNT> DEVICE void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
-// Starts a copy of 16 bytes, which are zeros unless `present`.
-DEVICE void copy_vector(u32 target, const void* source, bool present) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
-               "r"(present ? 16 : 0)
+// If `wanted`, starts a copy of 16 bytes, which are zeros unless `present`. After a branch, the
+// compiler would put three idle shared loads before the copy.
+DEVICE void copy_vector(u32 target, const void* source, bool wanted, bool present) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0;"
+               "@p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %3;}" ::"r"(target),
+               "l"(source), "r"(u32(wanted)), "r"(present ? 16 : 0)
                : "memory");
 }
 

@@ -4,7 +4,7 @@
 // written its rows; those tiles have lower tickets, so they are in the hands of running blocks, and
 // the launch ends however few blocks are resident.
 //
-// A block has CONSUMERS warpgroups that multiply, and one that feeds them.
+// A block has CONSUMERS warpgroups that multiply, and one or two that feed them.
 #pragma once
 #include "feed.cuh"
 #if FP8
@@ -13,10 +13,13 @@
 #include "consumer.cuh"
 #endif
 
-constexpr u32 BLOCK_THREADS = 128 * (CONSUMERS + 1);
+// Two warps schedule and load weights; the others fetch rows.
+static_assert(GATHERERS == 2 || (GATHERERS == 6 && GATHERED && !FP8));
+constexpr u32 BLOCK_THREADS = 128 * CONSUMERS + 32 * (2 + GATHERERS);
 
-// In FP8 an even share of the SM's registers cannot hold the sums, so the feeders give some up.
-constexpr u32 CONSUMER_REGISTERS = 232, FEEDER_REGISTERS = 40;
+// Where an even share of the SM's registers cannot hold the sums, the feeders give some up.
+constexpr bool MOVES_REGISTERS = FP8 || PANELS > 1;
+constexpr u32 CONSUMER_REGISTERS = FP8 ? 232 : 224, FEEDER_REGISTERS = FP8 ? 40 : 32;
 
 struct Maps {
   TensorMap x, gate_up, inner, down;
@@ -65,22 +68,22 @@ DEVICE Shared& prepare_block(const Maps& maps) {
   return s;
 }
 
-// With GATHERED, `gather(which, ring)` runs on two warps. It returns the number of the first tile
-// whose rows it has not loaded; the second warp returns only when it has written all lists.
+// With GATHERED, `gather(which, ring)` runs on GATHERERS warps. It returns the number of the first
+// tile whose rows it has not loaded; the second warp returns only when it has written all lists.
 template <class Counts, class Gather>
 DEVICE void run_block(Shared& s, const Maps& maps, const Arguments& a, Counts counts,
                       u32 first_ticket, Gather gather) {
-  const u32 warp = uniform(threadIdx.x / 32), job = warp % 4;
+  const u32 warp = uniform(threadIdx.x / 32), job = warp - 4 * CONSUMERS;
   if (warp < 4 * CONSUMERS) {
-    if constexpr (FP8) take_registers<CONSUMER_REGISTERS>();
+    if constexpr (MOVES_REGISTERS) take_registers<CONSUMER_REGISTERS>();
     consume(s, a, warp / 4);
   } else {
-    if constexpr (FP8) keep_registers<FEEDER_REGISTERS>();
+    if constexpr (MOVES_REGISTERS) keep_registers<FEEDER_REGISTERS>();
     if (job == 0 && block_rank() == 0) {
       schedule_tiles(s, a, counts, first_ticket);
     } else if (job == 1) {
       if (elect_one_lane()) load_weights(s, maps.gate_up, maps.down);
-    } else if (job == 2 || (GATHERED && job == 3)) {
+    } else if (job == 2 || (GATHERED && job > 2)) {
       Ring ring(nth_tile(s, 0));
       const u32 first_tile = gather(job - 2, ring);
       if (job == 2) {

@@ -10,13 +10,26 @@ class Consumer {
 
   DEVICE void multiply(Shared& s, Ring& ring, u32 rows, u32 steps, bool gathered) {
     multiply_rows<16, TILE_ROWS>(s, ring, rows, steps, gathered);
-    pin(sums);
+#pragma unroll
+    for (Sums& panel : panels) pin(panel);
   }
 
   template <class G>
   DEVICE void finish(const Arguments& a, const Tile& tile, const Results<G>& results) {
-    const u32 strip = (tile.column * CLUSTER + block_rank()) * CONSUMERS + group;
-    const u32 channel = strip * (G::BLOCK_WIDTH / CONSUMERS);
+    const u32 first_strip = ((tile.column * CLUSTER + block_rank()) * CONSUMERS + group) * PANELS;
+#pragma unroll
+    for (u32 i = 0; i < PANELS; ++i) finish_strip(a, tile, results, panels[i], first_strip + i);
+  }
+
+ private:
+  u32 group;
+  Writer writer;
+  Sums panels[PANELS] = {};  // each of 64 weight rows
+
+  template <class G>
+  DEVICE void finish_strip(const Arguments& a, const Tile& tile, const Results<G>& results,
+                           const Sums& sums, u32 strip) {
+    const u32 channel = strip * (G::BLOCK_WIDTH / CONSUMERS / PANELS);
     const Value* biases = G::SECOND ? a.second_bias : a.first_bias;
     if constexpr (G::SPLITS == 1) {
       writer.write<G>([&](u32 j) { return piece_of(sums, j); }, tile, channel, biases, results);
@@ -30,11 +43,6 @@ class Consumer {
       writer.write<G>([&](u32 j) { return partials.total(j); }, tile, channel, biases, results);
     }
   }
-
- private:
-  u32 group;
-  Writer writer;
-  Sums sums = {};
 
   // Finds the narrowest instruction, from LOW to HIGH, that covers the rows.
   template <int LOW, int HIGH>
@@ -56,8 +64,12 @@ class Consumer {
       if (gathered) fence_operands();
 #pragma unroll
       for (u32 slab = 0; slab < SLABS; ++slab) {
-        wgmma<N>(sums, wgmma_operand(ring.weights(s, slab) + group * 64 * 128),
-                 wgmma_operand(ring.rows(s, slab)), step || slab);
+#pragma unroll
+        for (u32 i = 0; i < PANELS; ++i) {
+          const u32 weights = ring.weights(s, slab) + (group * PANELS + i) * 64 * 128;
+          wgmma<N>(panels[i], wgmma_operand(weights), wgmma_operand(ring.rows(s, slab)),
+                   step || slab);
+        }
       }
       wgmma_wait();
       release_stage(s, ring.stage);

@@ -25,7 +25,18 @@ constexpr u32 NO_TICKET = ~0u;
 // Any thread may call this; the scheduler's first lane gets the ticket.
 DEVICE u32 take_ticket(const Arguments& a) {
   const bool takes = threadIdx.x == 128 * CONSUMERS && block_rank() == 0;
-  return takes ? fetch_and_increment(a.counters) : NO_TICKET;
+  return takes ? fetch_and_increment(a.counters + NEXT_TICKET) : NO_TICKET;
+}
+
+// By one lane. Blocks that have little of L2 share operands only while they are within a few steps
+// of each other, so they start their tiles together. It is only a hint: no result depends on it.
+DEVICE void wait_for_wave(const Arguments& a, u32 ticket, u32 tickets, u32 steps) {
+  constexpr u32 PATIENCE_NS_PER_STEP = 400;  // under half of a step's time
+  const u32 width = max(1u, load_relaxed(a.counters + BLOCKS_IN_WAVE));
+  const u32 end = min((ticket / width + 1) * width, tickets), start = nanoseconds();
+  while (load_relaxed(a.counters + NEXT_TICKET) < end &&
+         u32(nanoseconds()) - start < PATIENCE_NS_PER_STEP * steps) {
+  }
 }
 
 template <class Counts>
@@ -40,6 +51,7 @@ DEVICE void schedule_tiles(Shared& s, const Arguments& a, Counts counts, u32 tic
     Tile* slot = &s.tiles[n % QUEUE];
     Barrier& posted = s.posted[n % QUEUE];
     if (lane == 0) {
+      if (WAVES && !n && tile.rows) fetch_and_increment(a.counters + BLOCKS_IN_WAVE);
       *slot = tile;
       posted.arrive();
       for (u32 rank = 1; rank < CLUSTER; ++rank) {
@@ -57,6 +69,8 @@ DEVICE void schedule_tiles(Shared& s, const Arguments& a, Counts counts, u32 tic
     if (tile.second) spin_until([&] { return has_rows(load_relaxed(finished_tiles(a, tile))); });
     s.tile_wanted.wait(n % 2);
     ticket = take_ticket(a);
+    if (WAVES && lane == 0)
+      wait_for_wave(a, ticket, schedule.tickets(), tile.end_step - tile.first_step);
   }
 }
 
@@ -170,14 +184,15 @@ DEVICE void load_rows(Shared& s, const Arguments& a, const TensorMap& x, const T
 // tile any more, so the last one can make the counters ready for the next launch.
 DEVICE void reset_counters(const Arguments& a) {
   const u32 lane = threadIdx.x % 32;
-  if (uniform(lane ? 0 : fetch_and_increment(a.counters + 1)) != gridDim.x - 1) return;
+  const u32 ended = uniform(lane ? 0 : fetch_and_increment(a.counters + ENDED_BLOCKS));
+  if (ended != gridDim.x - 1) return;
   for (u32 i = lane; i < TICKET_WORDS + a.max_row_tiles; i += 32) a.counters[i] = 0;
 }
 
 // Memory is idle until the first tickets are decoded, and those are likely to want these bytes.
-DEVICE void prefetch_first_weights(const Arguments& a) {
+DEVICE void prefetch_first_weights(const Arguments& a, u32 first_expert = 0) {
   constexpr u64 EXPERT_BYTES = u64(First::GATED ? 2 : 1) * INNER * HIDDEN * OPERAND_BYTES;
-  const u64 start = u64(blockIdx.x) * PREFETCH_BYTES;
+  const u64 start = first_expert * EXPERT_BYTES + u64(blockIdx.x) * PREFETCH_BYTES;
   if (PREFETCH_BYTES && start + PREFETCH_BYTES <= a.experts * EXPERT_BYTES) {
     prefetch_into_l2(a.gate_up + start, PREFETCH_BYTES, cache_policy(true));
   }

@@ -64,7 +64,9 @@ def _band(shape: Shape, sms: int, order: str | None) -> int:
     """Grouped, the tiles that run at one time cover a square, and so read the fewest bytes."""
     if order not in (None, "grouped"):
         return TILE_ORDERS[order]
-    return max(1, round(math.sqrt(sms * shape.weight_rows() / shape.tiling.tile_rows)))
+    side = math.sqrt(sms * shape.weight_rows() / shape.tiling.tile_rows)
+    # Waves keep a taller band in L2, and so read an expert's weights fewer times.
+    return max(1, round(1.5 * side if shape.tiling.waves else side))
 
 
 def counter_words(shape: Shape, experts: int, capacity: int) -> int:

@@ -4,9 +4,9 @@
 #include "schedule.cuh"
 #include "values.cuh"
 
-// With GATHERED, two warps fetch the first GEMM's rows one by one, and a list tells where each row
+// With GATHERED, some warps fetch the first GEMM's rows one by one, and a list tells where each row
 // of the second GEMM goes. These are the arrivals with which a stage's rows and scales come.
-constexpr u32 ROW_ARRIVALS = GATHERED ? 64 : FP8 ? 33 : 1;
+constexpr u32 ROW_ARRIVALS = GATHERED ? 32 * GATHERERS : FP8 ? 33 : 1;
 
 // Results leave through shared memory in chunks, which are smaller where room is short.
 constexpr u32 CHUNK_ROWS = RESIDENT > 1 || FP8 || CONSUMERS > 2 ? 32 : 64;
@@ -39,6 +39,8 @@ struct Buffers {
 struct Shared : Buffers, Bookkeeping {};
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
+enum TicketWord { NEXT_TICKET, ENDED_BLOCKS, BLOCKS_IN_WAVE };
+
 struct Arguments {
   const int* counts;  // without them, every expert takes all the rows of x
   const u8* gate_up;
@@ -50,8 +52,8 @@ struct Arguments {
   u8* inner;
   float* inner_scales;  // [group, row]
   u8* out;
-  // The ticket and the blocks that are done, then finished tiles for each row tile, then split-K
-  // arrivals. A launch finds them at zero, and leaves them so.
+  // Those of `TicketWord`, then finished tiles for each row tile, then split-K arrivals. A launch
+  // finds them at zero, and leaves them so.
   u32* counters;
   float4* partials;
   u32 experts, capacity, max_row_tiles, band;

@@ -12,7 +12,7 @@ __host__ __device__ constexpr u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / 
 // The summed axis goes by in steps. A step fills one stage of shared memory with SLABS slabs, whose
 // rows take 128 bytes each. In FP8 a step is one block of scales deep, and a tile is two wide.
 constexpr u32 OPERAND_BYTES = FP8 ? 1 : 2, STEP_VALUES = SLABS * 128 / OPERAND_BYTES;
-constexpr u32 WEIGHT_ROWS = FP8 ? 256 : 64 * CONSUMERS;
+constexpr u32 WEIGHT_ROWS = FP8 ? 256 : 64 * PANELS * CONSUMERS;
 
 template <bool IS_SECOND> struct Gemm {
   static constexpr bool SECOND = IS_SECOND;
@@ -63,11 +63,14 @@ template <class Counts> class Schedule {
     all_row_tiles = end_row_tile;
   }
 
+  DEVICE u32 tickets() const {
+    return all_row_tiles * (First::TICKETS_PER_ROW_TILE + Second::TICKETS_PER_ROW_TILE);
+  }
+
   DEVICE Tile tile(u32 ticket) {
     const u32 first_tickets = all_row_tiles * First::TICKETS_PER_ROW_TILE;
     if (ticket < first_tickets) return find<First>(ticket);
-    ticket -= first_tickets;
-    return ticket < all_row_tiles * Second::TICKETS_PER_ROW_TILE ? find<Second>(ticket) : Tile{};
+    return ticket < tickets() ? find<Second>(ticket - first_tickets) : Tile{};
   }
 
  private:

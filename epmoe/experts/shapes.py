@@ -18,13 +18,16 @@ class Tiling(NamedTuple):
 
     tile_rows: int
     box_rows: int  # in one copy
-    consumers: int  # warpgroups, each with 64 rows of weights, or in FP8 of tokens
+    consumers: int  # warpgroups, each with its panels of weights, or in FP8 with 64 tokens
     cluster: int  # blocks that share their rows by multicast
     slabs: int  # of 128 summed bytes, in one step
     max_stages: int
     lookahead_steps: int  # before a tile's last load, the next ticket is taken
     prefetch_bytes: int  # by each block, at its start
     resident: int = 1  # blocks that fit on an SM
+    panels: int = 1  # of 64 weight rows, for each consumer
+    gatherers: int = 2  # warps that fetch rows
+    waves: bool = False  # whether blocks wait for each other between tiles
 
     def shared_bytes(self) -> int:
         return (228 // self.resident - 1) * 1024
@@ -71,10 +74,10 @@ class Shape(NamedTuple):
 
     def weight_rows(self) -> int:
         """In one block's tile."""
-        return 256 if self.fp8 else 64 * self.tiling.consumers
+        return 256 if self.fp8 else 64 * self.tiling.panels * self.tiling.consumers
 
     def threads(self) -> int:
-        return 128 * (self.tiling.consumers + 1)
+        return 128 * self.tiling.consumers + 32 * (2 + self.tiling.gatherers)
 
     def columns(self) -> tuple[int, int]:
         """Of tiles, in each GEMM."""
@@ -83,8 +86,9 @@ class Shape(NamedTuple):
         return -(-first // weight_rows), -(-self.hidden // weight_rows)
 
     def strips(self) -> int:
-        """The most warpgroups that work on one row tile of a GEMM, split-K aside."""
-        return max(self.columns()) * self.tiling.consumers * self.tiling.cluster
+        """The most panels that cover one row tile of a GEMM, split-K aside."""
+        tiling = self.tiling
+        return max(self.columns()) * tiling.consumers * tiling.panels * tiling.cluster
 
     def constants(self) -> dict[str, int | str]:
         return {
@@ -104,7 +108,7 @@ class Shape(NamedTuple):
             "KEPT_RUNS": KEPT_RUNS,
             "TICKET_WORDS": TICKET_WORDS,
             "WAIT_LIMIT_SECONDS": _WAIT_LIMIT_SECONDS,
-            **{name.upper(): f"{value}u" for name, value in self.tiling._asdict().items()},
+            **{name.upper(): f"{value:d}u" for name, value in self.tiling._asdict().items()},
         }
 
 

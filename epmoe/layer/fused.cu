@@ -35,6 +35,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT)
   Shared& s = prepare_block(maps);
   Inbox inbox = {link, ~0u, s.runs};
   if (ahead) {
+    const u32 lowest = __reduce_min_sync(ALL_LANES, id);
+    if (lane_id() == 0) prefetch_first_weights(a, lowest);
     choices.count(s, id);
   } else {
     if (WORLD == 1) wait_for_previous_kernel();

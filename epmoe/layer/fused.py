@@ -66,11 +66,12 @@ def example_sources(arch: str) -> list[jit.KernelSource]:
     small = MoEConfig(num_experts=500, top_k=3, hidden=72, max_tokens=7, dtype=torch.float16)
     shape, narrow = Shape(large.dtype, 7168, 2048), Shape(small.dtype, 72, 8, tiling=SMALL)
     variants = [
-        (large, 8, gathering(shape, 200, 1, False)),
-        (large, 8, gathering(shape, 32, 2, False)),
-        (replace(large, quantize="fp8"), 1, gathering(shape._replace(fp8=True), 8, 1, False)),
-        (small, 3, gathering(narrow, 1, 1, True)),
-        (small, 3, gathering(narrow._replace(splits=(2, 1)), 1, 1, False)),
+        (large, 8, gathering(shape, 200, 0.1)),
+        (large, 8, gathering(shape, 1024, 2, little_l2=True)),
+        (large, 8, gathering(shape, 32, 2)),
+        (replace(large, quantize="fp8"), 1, gathering(shape._replace(fp8=True), 8, 1)),
+        (small, 3, gathering(narrow, 1, 1, crowded=True)),
+        (small, 3, gathering(narrow._replace(splits=(2, 1)), 1, 1)),
     ]
     return [source for variant in variants for source in _sources(*variant, variant[0] is small)]
 
@@ -113,7 +114,8 @@ class FusedRound:
             choose_shape(self._routed(backend, experts), self._capacity),
             config.max_tokens * world * config.top_k / config.num_experts,
             count / jit.sm_count(device),
-            backend.crowded,
+            crowded=backend.crowded,
+            little_l2=backend.has_little_l2,
         )
         words = hopper.counter_words(self._shape, count, self._capacity)
         self._counters = self._no_counts.new_zeros(words)

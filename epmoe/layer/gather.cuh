@@ -6,24 +6,38 @@
 constexpr u64 ARRIVED_ROW_BYTES = HIDDEN * OPERAND_BYTES;
 constexpr bool WHOLE_STEPS = HIDDEN % STEP_VALUES == 0;
 
-// By two warps, which take four rows each in turn. Eight lanes copy 128 bytes of a row, swizzled as
-// a tensor copy would leave them.
+// The gathering warps take four rows each in a turn.
+constexpr u32 TURN_ROWS = 4 * GATHERERS, TURNS = TILE_ROWS / TURN_ROWS;
+static_assert(TURN_ROWS % 8 == 0 && TILE_ROWS % (8 * TURN_ROWS) == 0);
+
+// A copy holds its address register until it is issued, and the compiler would give all copies the
+// same one. A condition on a whole batch of addresses, which is always true, keeps them apart.
+constexpr u32 BATCH = PANELS > 1 ? 4 : 1;
+
+DEVICE bool all_are_addresses(const u8* const (&sources)[BATCH]) {
+  u32 high = ~0u;
+#pragma unroll
+  for (const u8* source : sources) high &= u32(u64(source) >> 32);
+  return BATCH == 1 || high != ~0u;
+}
+
+// Eight lanes copy 128 bytes of a row, swizzled as a tensor copy would leave them.
 DEVICE void gather_tile(Shared& s, const Arguments& a, Ring& ring, const Inbox& inbox,
                         const Tile& tile, u32 which) {
   const Link& link = inbox.link;
   const Finder find(inbox, tile);
-  const u32 lane = lane_id(), found_row = lane / 4 * 8 + 4 * which + lane % 4;
-  u32 found[TILE_ROWS / 64], slots[TILE_ROWS / 8];
+  const u32 lane = lane_id(), found_row = lane / 4 * TURN_ROWS + 4 * which + lane % 4;
+  u32 found[TURNS / 8], slots[TURNS];
 #pragma unroll
-  for (u32 i = 0; i < TILE_ROWS / 64; ++i) {
-    const Pair pair = find(64 * i + found_row);
+  for (u32 i = 0; i < TURNS / 8; ++i) {
+    const Pair pair = find(8 * TURN_ROWS * i + found_row);
     found[i] = pair.source * MAX_TOKENS + pair.number / PAIRS;
   }
 #pragma unroll
-  for (u32 i = 0; i < TILE_ROWS / 8; ++i)
+  for (u32 i = 0; i < TURNS; ++i)
     slots[i] = __shfl_sync(ALL_LANES, found[i / 8], i % 8 * 4 + lane / 8);
   const u32 my_row = 4 * which + lane / 8, my_byte = lane % 8 * 16;
-  const u32 place = my_row * 128 + (my_byte ^ my_row * 16), rows = uniform(tile.rows);
+  const u32 place = my_row * 128 + (my_byte ^ my_row % 8 * 16), rows = uniform(tile.rows);
   const u8* first_slot = link.region<u8>(link.rank, ROWS_OFFSET);
   const float* weight_scales = a.first_scales + weight_scales_of<First>(tile, which);
 
@@ -33,14 +47,22 @@ DEVICE void gather_tile(Shared& s, const Arguments& a, Ring& ring, const Inbox& 
     const u32 byte = step * SLABS * 128 + my_byte, target = ring.rows(s, 0) + place;
     const u8* column = first_slot + byte;
     asm("" : "+l"(column));  // or the compiler adds its parts again for every row
+    const u8* sources[BATCH];
+    u32 end = rows;
 #pragma unroll
-    for (u32 i = 0; i < TILE_ROWS / 8; ++i) {
-      if (i && (i == 1 || 8 * i % BOX_ROWS == 0) && 8 * i >= rows) break;
-      const u8* source = column + slots[i] * ARRIVED_ROW_BYTES;
+    for (u32 i = 0; i < TURNS; ++i) {
+      if (PANELS == 1 && i == 1 && rows <= TURN_ROWS) break;
+      if (i % BATCH == 0) {
+#pragma unroll
+        for (u32 j = 0; j < BATCH; ++j) sources[j] = column + slots[i + j] * ARRIVED_ROW_BYTES;
+        end = all_are_addresses(sources) ? rows : 0;
+      }
+      const u8* source = sources[i % BATCH];
 #pragma unroll
       for (u32 slab = 0; slab < SLABS; ++slab) {
         const bool inside = WHOLE_STEPS || byte + 128 * slab < ARRIVED_ROW_BYTES;
-        copy_vector(target + slab * ring.slab_size + 8 * 128 * i, source + 128 * slab, inside);
+        copy_vector(target + slab * ring.slab_size + TURN_ROWS * 128 * i, source + 128 * slab,
+                    TURN_ROWS * i + 4 * which < end, inside);
       }
     }
     if constexpr (FP8) {
@@ -48,8 +70,8 @@ DEVICE void gather_tile(Shared& s, const Arguments& a, Ring& ring, const Inbox& 
       const float* scales = link.region<float>(link.rank, SCALES_OFFSET) + step;
       if (lane == 0) copy_float(target.weights + which, weight_scales + step);
 #pragma unroll
-      for (u32 i = 0; i < TILE_ROWS / 64; ++i) {
-        const u32 row = 64 * i + found_row;
+      for (u32 i = 0; i < TURNS / 8; ++i) {
+        const u32 row = 8 * TURN_ROWS * i + found_row;
         if (row < rows) copy_float(target.rows + row, scales + u64(found[i]) * SCALES);
       }
     }
@@ -81,6 +103,7 @@ DEVICE u32 gather(Shared& s, const Arguments& a, const Inbox& inbox, u32 which, 
   u32 n = 0;
   for (Tile tile = nth_tile(s, 0); tile.rows && !tile.second; tile = nth_tile(s, ++n))
     gather_tile(s, a, ring, inbox, tile, which);
-  if (which == 1) list_targets(s, inbox, n), finish_copies();
+  if (which == 1) list_targets(s, inbox, n);
+  if (which) finish_copies();
   return n;
 }

@@ -100,6 +100,7 @@ class CudaBackend(Backend):
         # their small blocks. Starting it late helps; with many ranks, so does starting all at once.
         self._gates_experts = sms < sm_count(device) or sharers > _FEW_SHARERS
         self._opens_early = sharers == 1 and not self._gates_experts
+        self.has_little_l2 = sharers > _FEW_SHARERS
         self.crowded = sharers > 1 and not self._gates_experts
         self.profile = profile
         plan = make_plan(config, team.size, sms, profile)
