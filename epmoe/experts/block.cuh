@@ -60,7 +60,7 @@ DEVICE Shared& prepare_block(const Maps& maps) {
     if (warp == 3) prefetch(maps.x), prefetch(maps.gate_up), prefetch(maps.inner);
     if (warp == 4) {
       prefetch(maps.down), s.published.init(1);
-      if (GATHERED) init_all(s.listed, 1), init_all(s.list_unused, 4 * CONSUMERS);
+      if (GATHERED) init_all(s.listed, 32), init_all(s.list_unused, 4 * CONSUMERS);
     }
     if constexpr (CLUSTER > 1) publish_barriers();
   }

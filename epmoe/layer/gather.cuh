@@ -94,7 +94,7 @@ DEVICE void list_targets(Shared& s, const Inbox& inbox, u32 first_tile) {
       const Value* returns = inbox.link.region<Value>(pairs[i].source, RETURNS_OFFSET);
       s.lists[n % 2][32 * i + lane_id()] = u64(returns + u64(pairs[i].number) * HIDDEN);
     }
-    s.listed[n % 2].arrive_as_warp();
+    s.listed[n % 2].arrive();  // each lane for its own rows, which racecheck can follow
   }
 }
 
