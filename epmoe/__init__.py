@@ -3,11 +3,11 @@
 from epmoe.config import MoEConfig
 from epmoe.errors import ConfigError, Error, InputError, PeerError
 from epmoe.exchange import Dispatched, Exchange
+from epmoe.exchange.window.layout import window_bytes
 from epmoe.experts import expert_ffn
 from epmoe.layer import Experts, MoELayer, Router, SharedExperts
 from epmoe.planner import plan_placement
 from epmoe.routing import group_by_expert, route
-from epmoe.window.layout import window_bytes
 
 __all__ = [
     "ConfigError",

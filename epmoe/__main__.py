@@ -1,5 +1,5 @@
 import sys
 
-from epmoe.experiments.cli import main
+from epmoe.cli.main import main
 
 sys.exit(main())

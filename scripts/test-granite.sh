@@ -9,4 +9,4 @@ export VENV=${VENV:-$root/.venv-granite}
 python=$(cd "$VENV" && pwd)/bin/python
 "$python" -m pip install -q "transformers>=5.25"
 cd "$root"
-exec "$python" -m pytest -s tests/granite.py "$@"
+exec "$python" -m pytest -s tests/integrations/granite.py "$@"

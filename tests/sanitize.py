@@ -13,13 +13,13 @@ from dataclasses import replace
 import torch
 from harness import Rank
 from harness.rounds import SMALL, SMALL_REDUCED, Round, assert_same_bits, draw_batches
-from test_fused import Form
-from test_layer import make_config
-from test_layer import tokens as draw_tokens
+from layer.test_fused import Form
+from layer.test_layer import make_config
+from layer.test_layer import tokens as draw_tokens
 
 import epmoe
 from epmoe import reference
-from epmoe.layer.logits import project
+from epmoe.routing.logits import project
 
 
 def routing(device):

@@ -15,9 +15,9 @@ from epmoe.exchange.arguments import dense_input, is_dense, leading_size, requir
 from epmoe.exchange.backend import Backend, ExpertBuffers
 from epmoe.exchange.results import Dispatched, Pending
 from epmoe.exchange.transports import TRANSPORTS, choose_transport, open_backend, require_agreement
+from epmoe.exchange.window.team import Team
 from epmoe.labels import labelled
 from epmoe.placement import map_experts
-from epmoe.window.team import Team
 
 _ID_DTYPES = (torch.int32, torch.int64)
 _FP32 = (torch.float32,)

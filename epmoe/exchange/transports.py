@@ -13,8 +13,8 @@ from epmoe.config import MAX_RANKS, MoEConfig
 from epmoe.errors import ConfigError
 from epmoe.exchange.backend import Backend
 from epmoe.exchange.cuda import CudaBackend
-from epmoe.window import nvshmem, symm_mem
-from epmoe.window.team import Team
+from epmoe.exchange.window import nvshmem, symm_mem
+from epmoe.exchange.window.team import Team
 
 TRANSPORTS = ("auto", "nvshmem", "symm_mem", "host", "collective")
 
@@ -105,11 +105,11 @@ def open_backend(
     profile: bool,
 ) -> Backend:
     if transport == "host":
-        from epmoe.exchange.host import HostBackend
+        from epmoe.exchange.eager.host import HostBackend
 
         return HostBackend(config, team, timeout)
     if transport == "collective":
-        from epmoe.exchange.collective import CollectiveBackend
+        from epmoe.exchange.eager.collective import CollectiveBackend
 
         return CollectiveBackend(config, team, team.device, timeout)
     provider = nvshmem if transport == "nvshmem" else symm_mem

@@ -6,7 +6,7 @@ from torch import Tensor
 from epmoe import jit
 from epmoe.config import FP8
 from epmoe.errors import InputError
-from epmoe.experts import cpu, hopper
+from epmoe.experts import cpu
 from epmoe.experts.problem import (
     Problem,
     Scales,
@@ -16,6 +16,7 @@ from epmoe.experts.problem import (
     check_scales,
     result_dtype,
 )
+from epmoe.experts.sm90 import launch as hopper
 from epmoe.labels import labelled
 
 
@@ -125,11 +126,11 @@ def expert_ffn(
     elif kernel in ("hopper", "hopper_fp8"):
         hopper.run(problem)
     elif kernel == "triton":
-        from epmoe.experts import portable  # imports Triton
+        from epmoe.experts.triton import gemm  # imports Triton
 
-        portable.run(problem)
+        gemm.run(problem)
     else:
-        from epmoe.experts import portable_fp8
+        from epmoe.experts.triton import gemm_fp8
 
-        portable_fp8.run(problem)
+        gemm_fp8.run(problem)
     return out

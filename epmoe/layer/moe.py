@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from epmoe.config import FP8
 from epmoe.errors import ConfigError, InputError
 from epmoe.exchange import Exchange
-from epmoe.layer.fused import FusedRound, fusion_obstacle
+from epmoe.layer.fused_sm90.launch import FusedRound, fusion_obstacle
 from epmoe.layer.parts import Experts, Router, SharedExperts
 from epmoe.layer.rounds import RoundAgreement, run_rounds
 from epmoe.routing import route
@@ -103,7 +103,7 @@ class MoELayer(nn.Module):
 
         Each rank reads only its own experts.
         """
-        from epmoe.layer.pretrained import load_parts
+        from epmoe.layer.checkpoint.pretrained import load_parts
 
         router, experts, shared = load_parts(checkpoint, layer, exchange)
         return cls(

@@ -10,9 +10,9 @@ from epmoe.errors import ConfigError
 from epmoe.exchange import Dispatched
 from epmoe.experts import expert_ffn
 from epmoe.experts.problem import ACTIVATIONS, is_gated, scale_axes, size_multiple
-from epmoe.layer.logits import project
 from epmoe.quantization import dequantize
 from epmoe.routing import route
+from epmoe.routing.logits import project
 
 
 def _parameter(

@@ -28,12 +28,12 @@ from epmoe.exchange.cuda.plan import (
     make_plan,
 )
 from epmoe.exchange.faults import Fault, bad_id_error, notice, peer_error
+from epmoe.exchange.window.device import DeviceWindow
+from epmoe.exchange.window.layout import FIRST_STEP, MAX_SIGNALS, WindowLayout
+from epmoe.exchange.window.team import Team
 from epmoe.jit import architecture, compile_cubin, load_kernels, sm_count
 from epmoe.jit.launcher import Launcher, checked, driver, under_mps
 from epmoe.placement import ExpertMap, map_experts
-from epmoe.window.device import DeviceWindow
-from epmoe.window.layout import FIRST_STEP, MAX_SIGNALS, WindowLayout
-from epmoe.window.team import Team
 
 # `Call` and `Halves` in step.cuh.
 _RELEASE, _DISPATCH, _COMBINE = 0, 2, 4

@@ -14,9 +14,9 @@ from epmoe.config import (
     scales_per_row,
 )
 from epmoe.exchange.faults import Fault
+from epmoe.exchange.window.layout import MAX_SIGNALS, WindowLayout
 from epmoe.jit import KernelSource, dtype_name
 from epmoe.placement import map_experts
-from epmoe.window.layout import MAX_SIGNALS, WindowLayout
 
 # `Link` in link.cuh: windows, six pointers, the timeout, this rank, its experts, the most shares.
 LINK_FORMAT = f"{MAX_RANKS}P6PQ4i"

@@ -1,0 +1,123 @@
+"""What is measured, and the target of each measurement."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from epmoe.cli.settings import Model
+
+EXCHANGE_STAGES = ("exchange_rank", "exchange_expert")
+FFN_STAGES = ("ffn", "ffn_fp8")
+RACED_STAGES = ("route", "group", *EXCHANGE_STAGES, *FFN_STAGES, "layer")
+COST_STAGES = ("host", "compile", "growth")
+STAGES = RACED_STAGES + COST_STAGES
+FLOOR_MARGIN = 1.07  # a time within this many floors meets any target
+MEMORY_SHARE = 0.5  # the most working memory of a layer, over that of the fastest peer
+MEMORY_TOKENS = 4096  # from this batch on
+ERROR_MARGIN = 1.1  # the most error in FP8, over a peer's
+GROWTH = 10  # a growth cell is also run with this many times fewer tokens
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One line of the results.
+
+    `target` is the least ratio to the best peer. In a cost stage it is the most that the figure
+    may be: microseconds, or a factor of growth.
+    """
+
+    stage: str
+    model: Model
+    tokens: int
+    ranks: int = 1
+    variant: str | None = None
+    target: float | None = field(default=None, compare=False)
+
+    @property
+    def processes(self) -> int:
+        """The FFN is one rank's share of the work, run alone."""
+        return 1 if self.stage in FFN_STAGES else self.ranks
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.stage == "ffn_fp8" or self.variant == "fp8"
+
+
+def _router(experts: int) -> Model:
+    return Model(name=f"softmax_{experts}", num_experts=experts, top_k=8, hidden=0, intermediate=0)
+
+
+def standard_cells(default: Model, deepseek: Model, qwen: Model) -> list[Cell]:
+    narrow, wide = _router(64), _router(256)
+    routers = [(narrow, 8), (narrow, 128), (narrow, 4096), (default, 8), (default, 128)]
+    routers += [(wide, 128), (wide, 4096)]
+    cells = [Cell("route", m, t, target=2.5 if m is default else 1.1) for m, t in routers]
+    cells += [Cell("route", deepseek, tokens, target=1.1) for tokens in (128, 4096)]
+    cells += [Cell("group", model, tokens, target=1.5) for model, tokens in routers]
+    shapes = ((default, 8), (deepseek, 128), (deepseek, 4096))
+    for stage, targets in (
+        ("exchange_rank", (1.25, 1.25, 1.15)),
+        ("exchange_expert", (2.0, 1.6, 1.4)),
+    ):
+        for (model, tokens), target in zip(shapes, targets, strict=True):
+            cells += [Cell(stage, model, tokens, ranks, target=target) for ranks in (4, 8)]
+    nine = [(model, tokens) for model in (default, deepseek, qwen) for tokens in (8, 128, 4096)]
+    cells += [Cell("ffn", m, t, 8, target=1.15 if m is qwen and t <= 128 else 1.0) for m, t in nine]
+    cells += [Cell("ffn_fp8", m, t, 8, target=1.0 if t <= 128 else 0.9) for m, t in nine]
+    cells += [Cell("layer", qwen, t, ranks, target=1.2) for ranks in (1, 4) for t in (8, 128)]
+    cells += [
+        Cell("layer", m, t, 8, target=1.2 if m is qwen and t <= 128 else 1.05) for m, t in nine
+    ]
+    cells += [Cell("layer", qwen, tokens, 1, "fp8") for tokens in (8, 128, 4096)]
+    cells += [Cell("layer", model, tokens, 8, "fp8") for model, tokens in nine]
+    return [
+        *cells,
+        *(Cell("host", default, 8, ranks, target=40) for ranks in (4, 8)),
+        Cell("compile", qwen, 4096, variant="cold", target=20e6),
+        Cell("compile", qwen, 4096, variant="warm", target=1e6),
+        Cell("growth", wide, 40960, variant="route", target=GROWTH),
+        Cell("growth", wide, 40960, variant="group", target=GROWTH),
+        Cell("growth", qwen, 40960, 2, variant="exchange", target=GROWTH),
+    ]
+
+
+def select(
+    cells: Sequence[Cell],
+    stages: Sequence[str],
+    model: Model | None = None,
+    tokens: Sequence[int] = (),
+    ranks: Sequence[int] = (),
+) -> list[Cell]:
+    """The cells that match. A value that none of a stage's cells has makes cells with no target."""
+    chosen: list[Cell] = []
+    for stage in (stage for stage in STAGES if stage in stages):
+        of_stage = [cell for cell in cells if cell.stage == stage]
+        wanted: dict[str, Sequence[Any]] = {
+            "model": [model] if model else [],
+            "tokens": tokens,
+            "ranks": () if stage in ("route", "group") else ranks,
+        }
+        for key, values in wanted.items():
+            if values:
+                of_stage = [cell for value in values for cell in _with(of_stage, key, value)]
+        for cell in of_stage:
+            if cell not in chosen and (cell.ranks > 1 or stage not in EXCHANGE_STAGES):
+                chosen.append(cells[cells.index(cell)] if cell in cells else cell)
+    return chosen
+
+
+def _with(cells: list[Cell], key: str, value: Any) -> list[Cell]:
+    matching = [cell for cell in cells if getattr(cell, key) == value]
+    movable = (cell for cell in cells if cell.stage in RACED_STAGES)
+    return matching or [replace(cell, target=None, **{key: value}) for cell in movable]
+
+
+def scaled_for_cpu(cell: Cell) -> Cell:
+    """A cell that a laptop ends in a moment. Targets are for GPUs, so it has none."""
+    step = 16 if cell.is_fp8 else 8
+    hidden, intermediate = (
+        -(-size // (32 * step)) * step for size in (cell.model.hidden, cell.model.intermediate)
+    )
+    model = replace(cell.model, hidden=hidden, intermediate=intermediate)
+    tokens = cell.tokens if cell.tokens <= 256 else max(256, cell.tokens // 16)
+    return replace(cell, model=model, tokens=tokens, target=None)

@@ -1,0 +1,96 @@
+"""The folder in which a run keeps its settings and results."""
+
+import dataclasses
+import itertools
+import json
+import os
+import platform
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from epmoe.cli.files import user_path
+from epmoe.cli.settings import Common
+from epmoe.errors import ConfigError
+
+FORMAT = 1
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in ("epmoe", "torch", "triton", "cuda-bindings", "nvshmem4py-cu12", "nvshmem4py-cu13"):
+        for package in metadata.distributions(name=name):
+            versions.setdefault(name, package.version)
+    return versions
+
+
+@contextmanager
+def writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(
+            f"cannot write {error.filename or 'the results'}: {error.strerror}; "
+            "set output= to another folder"
+        ) from None
+
+
+def new_folder(command: str, output: str | None) -> Path:
+    if output is not None:
+        path = user_path(output)
+        path.mkdir(parents=True, exist_ok=True)
+        if any(path.iterdir()):
+            raise ConfigError(f"output={output} is not empty; name a new or empty folder")
+        return path
+    stem = f"outputs/{command}-{time.strftime('%Y%m%d-%H%M%S')}"
+    Path("outputs").mkdir(exist_ok=True)
+    for attempt in itertools.count(1):
+        path = Path(stem if attempt == 1 else f"{stem}-{attempt}")
+        try:
+            path.mkdir()
+            break
+        except FileExistsError:
+            continue
+    return path
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """`path` is None on a process that torchrun started, unless it is rank 0."""
+
+    path: Path | None
+
+    @classmethod
+    def create(cls, command: str, settings: Common) -> "RunFolder":
+        if os.environ.get("RANK", "0") != "0":
+            return cls(None)
+        about = {
+            "format": FORMAT,
+            "command": command,
+            "started": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
+            "platform": platform.platform(),
+            "versions": _versions(),
+        }
+        config = yaml.safe_dump(dataclasses.asdict(settings), sort_keys=False)
+        with writing():
+            path = new_folder(command, settings.output)
+            (path / "run.json").write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
+            (path / "config.yaml").write_text(config, encoding="utf-8")
+        return cls(path)
+
+    def record(self, result: dict[str, Any]) -> None:
+        """Append one line to results.jsonl. Call it on one rank only."""
+        assert self.path is not None
+        with writing(), (self.path / "results.jsonl").open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"format": FORMAT, **result}) + "\n")
+
+    def records(self) -> list[dict[str, Any]]:
+        assert self.path is not None
+        path = self.path / "results.jsonl"
+        return list(map(json.loads, path.read_bytes().splitlines())) if path.exists() else []

@@ -1,0 +1,52 @@
+"""The shape of a layer, from a user's YAML file or a Hugging Face `config.json`."""
+
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from epmoe.cli.files import read_json, read_yaml
+from epmoe.errors import ConfigError
+from epmoe.layer.checkpoint.families import ModelConfig, describe
+
+
+def read_model(path: Path) -> dict[str, Any]:
+    """The fields of a `Model`, whose types are not yet checked."""
+    if path.suffix.lower() == ".json":
+        return _from_hugging_face(path)
+    return {"name": path.stem} | read_yaml(path)
+
+
+def _name(path: Path) -> str:
+    folder = path.absolute().parent
+    if path.stem != "config":
+        return path.stem
+    if folder.parent.name == "snapshots":  # the Hub's cache: models--OWNER--NAME/snapshots/COMMIT
+        return folder.parent.parent.name.rpartition("--")[2]
+    return folder.name
+
+
+def _from_hugging_face(path: Path) -> dict[str, Any]:
+    values = read_json(path)
+    if isinstance(text_config := values.pop("text_config", None), dict):
+        values |= text_config
+    source: Any = SimpleNamespace(config=values, error=lambda text: ConfigError(f"{path}: {text}"))
+    config = ModelConfig(source)
+
+    def first_of(*keys: str) -> Any:
+        return config.get(next((key for key in keys if values.get(key) is not None), keys[0]))
+
+    family, activation, top_k = describe(source)
+    return {
+        "name": _name(path),
+        "num_experts": first_of("num_experts", "num_local_experts", "n_routed_experts"),
+        "top_k": top_k,
+        "hidden": config.get("hidden_size"),
+        "intermediate": first_of("moe_intermediate_size", "intermediate_size"),
+        "activation": activation,
+        "expert_bias": family.transposed_and_interleaved,
+        "shared_experts": family.shared_experts,
+        "shared_gate": family.shared_gate is not None,
+        "router_bias": family.logit_bias is not None,
+        "selection_bias": family.selection_bias is not None,
+        **family.route_options,
+    }

@@ -1,0 +1,137 @@
+"""Each stage's output beside the reference's."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from epmoe import reference
+from epmoe.cli.run.workload import Workload
+from epmoe.config import FP8_GROUP
+from epmoe.exchange import Dispatched
+
+# A token's error over the size of its terms: two units in the last place of a 16-bit float.
+# In fp32 it is the long sums, not the last rounding, that set the error.
+LAYER_LIMITS = {torch.bfloat16: 2.0**-6, torch.float16: 2.0**-9, torch.float32: 2e-5}
+_WEIGHT_LIMIT = 1e-6
+
+
+@dataclass(frozen=True)
+class Finding:
+    """With no limit, `error` counts the values that differ."""
+
+    name: str
+    error: float
+    limit: float = 0
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.limit
+
+
+def compare_bits(name: str, got: Tensor, expected: Tensor) -> Finding:
+    if got.shape != expected.shape or got.dtype != expected.dtype:
+        return Finding(name, max(1, expected.numel()))
+    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32}[got.itemsize]
+    wrong = (got.view(bits) != expected.view(bits)).flatten()
+    return Finding(name, int(sum(part.sum() for part in wrong.split(1 << 24))))
+
+
+def _largest(errors: Tensor) -> float:
+    return float(errors.nan_to_num(torch.inf, torch.inf).max()) if errors.numel() else 0.0
+
+
+def check_route(work: Workload, logits: Tensor, weights: Tensor, ids: Tensor) -> list[Finding]:
+    top_k, options, bias = work.model.top_k, work.model.route_options(), work.selection_bias
+    expected_weights, expected_ids = reference.route(logits, top_k, bias=bias, **options)
+    if bias is not None:
+        # Biased scores that lie within rounding of each other may be taken in either order.
+        places = torch.arange(top_k, 0, -1, device=ids.device).expand_as(ids).float()
+        favour = torch.zeros_like(logits).scatter_(1, expected_ids.long(), -1.0)
+        favour.scatter_(1, ids.long().clamp(0, len(bias) - 1), places)
+        differs = (ids != expected_ids).any(1, keepdim=True)
+        nudged = bias + _WEIGHT_LIMIT * favour * differs
+        expected_weights, expected_ids = reference.route(logits, top_k, bias=nudged, **options)
+    error = _largest((weights - expected_weights).abs()) / max(1.0, abs(work.model.scale))
+    return [
+        compare_bits("route ids", ids, expected_ids),
+        Finding("route weights", error, _WEIGHT_LIMIT),
+    ]
+
+
+def check_dispatch(
+    work: Workload, rank: int, all_ids: list[Tensor], got: Dispatched
+) -> list[Finding]:
+    config, rows, findings = work.config, list(work.tokens), []
+    if config.quantize:
+        quantized = [reference.quantize(x, config.quantize) for x in rows]
+        rows = [values.view(torch.int8) for values, _ in quantized]
+        scales = reference.dispatch(config, rank, [scales for _, scales in quantized], all_ids)[0]
+        assert got.scales is not None
+        findings.append(compare_bits("scales", got.scales[: len(scales)], scales))
+    expand_x, assist_info, counts, total = reference.dispatch(config, rank, rows, all_ids)
+    return [
+        compare_bits("expand_x", got.expand_x[: len(expand_x)].view(expand_x.dtype), expand_x),
+        compare_bits("assist_info", got.assist_info[: len(assist_info)], assist_info),
+        compare_bits("expert_token_nums", got.expert_token_nums, counts),
+        compare_bits("recv_count", got.recv_count, total),
+        *findings,
+    ]
+
+
+def _marks(work: Workload, experts: Tensor) -> Tensor:
+    """A factor for each expert, the same on any device: 256 neighbours differ even in bf16."""
+    return ((128 + experts % 128) * (1 - experts // 128 % 2 * 2) / 128).to(work.config.dtype)
+
+
+def marked_rows(work: Workload, rank: int, all_ids: list[Tensor], y: Tensor, held: Tensor) -> None:
+    """Fill y with stand-ins for the experts' outputs that each token's own rank can predict."""
+    rows, _, counts, _ = reference.dispatch(work.config, rank, list(work.tokens), all_ids)
+    y[: len(rows)] = rows.mul_(_marks(work, held.repeat_interleave(counts))[:, None])
+
+
+def check_combine(work: Workload, rank: int, ids: Tensor, weights: Tensor, out: Tensor) -> Finding:
+    experts, ranks = reference.destinations(work.config, len(work.tokens), rank, ids)
+    rows = work.tokens[rank][:, None] * _marks(work, experts)[..., None]
+    return compare_bits("combine", out, reference.combine(work.config, rows, weights, ranks))
+
+
+def _as_dispatched(work: Workload, x: Tensor) -> Tensor:
+    if not (kind := work.config.quantize):
+        return x
+    rows, scales = reference.quantize(x, kind)
+    if kind == "fp8":
+        scales = scales.repeat_interleave(FP8_GROUP, 1)[:, : x.shape[1]]
+    return (rows.float() * scales).to(x.dtype)
+
+
+def check_layer(work: Workload, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor) -> Finding:
+    """This rank's tokens through every expert that they chose, one at a time, in float64."""
+    model, sent = work.model, _as_dispatched(work, x)
+    expected = torch.zeros_like(x, dtype=torch.float64)
+    energy = torch.zeros_like(expected[:, 0])
+
+    def add(expert: int, rows: Tensor, tokens: Tensor, shares: Tensor) -> None:
+        y = reference.expert(rows[tokens], **work.expert(expert), activation=model.activation)
+        expected.index_add_(0, tokens, y.mul_(shares[:, None]))
+        energy.index_add_(0, tokens, y.square().sum(1))
+
+    for expert in ids.unique().tolist():
+        tokens, k = (ids == expert).nonzero().unbind(1)
+        add(expert, sent, tokens, weights[tokens, k])
+    every_token = torch.arange(len(x), device=x.device)
+    for index in range(model.shared_experts):
+        shares = torch.ones_like(energy)
+        if work.shared_gate is not None:
+            shares = (x.double() @ work.shared_gate[index].double()).sigmoid()
+        add(model.num_experts + index, sent if work.config.shared_ranks else x, every_token, shares)
+    errors = expected.sub_(out).norm(dim=1) / energy.sqrt().clamp(min=torch.finfo(x.dtype).tiny)
+    return Finding("layer", _largest(errors), LAYER_LIMITS[x.dtype])
+
+
+def check_logits(work: Workload, x: Tensor, logits: Tensor) -> Finding:
+    expected = x.double() @ work.router.double().T
+    if work.logit_bias is not None:
+        expected += work.logit_bias
+    limit = 5e-8 * max(4096, x.shape[1])  # tensor cores truncate each partial sum
+    return Finding("router logits", _largest((logits - expected).abs()), limit)

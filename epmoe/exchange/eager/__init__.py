@@ -1,0 +1,1 @@
+"""The transports that run on the host in PyTorch: `host` and `collective`."""

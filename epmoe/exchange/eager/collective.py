@@ -1,0 +1,160 @@
+"""The exchange over a process group's all-to-all: any number of ranks, on any number of nodes.
+
+A sending half packs its rows, and the receiving half moves them. Sizes follow the routing, so
+the host waits in each call, and a CUDA graph cannot capture one.
+"""
+
+import torch
+from torch import Tensor
+
+from epmoe.config import MoEConfig, pairs_per_token, payload_dtype, scales_per_row
+from epmoe.errors import ConfigError
+from epmoe.exchange.backend import ExpertBuffers
+from epmoe.exchange.eager.backend import EagerBackend, as_bytes
+from epmoe.exchange.eager.collective_link import Broken, Link
+from epmoe.exchange.eager.handshake import Call, Faults
+from epmoe.exchange.window.host import available_memory
+from epmoe.exchange.window.team import Team
+from epmoe.placement import map_experts
+
+
+class CollectiveBackend(EagerBackend):
+    _outgoing: tuple[Tensor, list[int]]  # uint8 rows, and how many of them go to each rank
+    _slots: Tensor  # those of the inbox that the last dispatch filled, ascending
+    _returned: Tensor
+    _place: Tensor  # in `_returned`, of each [token, k] or each [rank, token]
+
+    def __init__(self, config: MoEConfig, team: Team, device: torch.device, timeout: float) -> None:
+        regions: dict[str, Tensor] = {}
+        team.together(lambda: regions.update(_allocate_inbox(config, team.size, device)))
+        super().__init__(config, team, timeout, regions)
+        self._link = Link(team, device, timeout) if team.size > 1 else None
+        self._fields = ["rows", "ids", "weights", "positions"] + ["scales"] * bool(config.quantize)
+
+    @torch.inference_mode()
+    def send_dispatch(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor | None,
+        active: Tensor | None,
+        scales: Tensor | None,
+        buffers: ExpertBuffers | None,
+    ) -> None:
+        self._refuse_capture()
+        self._plan = plan = self._plan_dispatch(ids, weights, active)
+        ranks, tokens = plan.needed.nonzero().unbind(1)
+        values = {name: as_bytes(rows)[tokens] for name, rows in self._payload(x, scales).items()}
+        values |= plan.pairs_for(ranks[:, None], tokens)
+        slots = self._rank * self._config.max_tokens + tokens[:, None]
+        record = [slots, *(values[name] for name in self._fields)]
+        self._outgoing = torch.cat(list(map(as_bytes, record)), 1), plan.needed.sum(1).tolist()
+
+    @torch.inference_mode()
+    def receive_dispatch(self, buffers: ExpertBuffers | None) -> None:
+        records = self._transfer(Call.DISPATCH_RANK if buffers is None else Call.DISPATCH_EXPERT)
+        fields = [as_bytes(self.regions[name].flatten(0, 1)) for name in self._fields]
+        slots, *values = records.split([8, *(field.shape[1] for field in fields)], 1)
+        self._slots = torch.empty(len(records), dtype=torch.int64, device=self._device)
+        as_bytes(self._slots[:, None]).copy_(slots)
+        self.regions["ids"].fill_(-1)
+        self.regions["weights"].zero_()
+        for field, value in zip(fields, values, strict=True):
+            field.index_copy_(0, self._slots, value)
+        if buffers is not None:
+            slots, _, local = self._find_pairs()
+            counts = self.regions["counts"].view(-1)
+            cells = slots // self._config.max_tokens * self._most_local + local
+            counts.copy_(cells.bincount(minlength=len(counts)))
+            self._expand(buffers, self._prefix_sum(buffers))
+
+    @torch.inference_mode()
+    def send_combine(self, y: Tensor, buffers: ExpertBuffers | None) -> None:
+        self._refuse_capture()
+        if self._returns_pairs(buffers):
+            slots, rows = self._arrivals.slots, y[self._arrivals.rows]
+        elif buffers is not None:
+            slots, rows = self._reduce(y)
+        else:
+            slots, rows = self._slots, y[self._slots]
+        owners = slots // self._config.max_tokens
+        self._outgoing = as_bytes(rows), owners.bincount(minlength=self._world).tolist()
+
+    @torch.inference_mode()
+    def receive_combine(
+        self,
+        out: Tensor,
+        weights: Tensor | None,
+        shared: Tensor | None,
+        buffers: ExpertBuffers | None,
+    ) -> None:
+        try:
+            rows = self._transfer(Call.COMBINE_RANK if buffers is None else Call.COMBINE_EXPERT)
+        except BaseException:
+            out.fill_(torch.nan)
+            raise
+        self._returned = rows.view(-1).view(self._config.dtype).view(-1, self._config.hidden)
+        plan = self._plan
+        if self._returns_pairs(buffers):  # rows arrive in the order (rank, token, k)
+            order = (
+                plan.ranks.masked_fill(plan.ranks < 0, self._world).flatten().argsort(stable=True)
+            )
+            self._place = order.argsort().view_as(plan.ranks)
+        else:
+            self._place = plan.needed.flatten().cumsum(0).view_as(plan.needed) - 1
+        out.copy_(self._sum_returns(weights, shared, buffers))
+        del self._returned
+
+    def _pair_rows(self, k: int, tokens: Tensor) -> Tensor:
+        return self._returned[self._place[tokens, k]]
+
+    def _rank_rows(self, rank: int, tokens: Tensor) -> Tensor:
+        return self._returned[self._place[rank, tokens]]
+
+    def _transfer(self, call: Call) -> Tensor:
+        rows, counts = self._outgoing
+        del self._outgoing
+        try:
+            return self._link.all_to_all(call, rows, counts) if self._link else rows
+        except Broken as broken:
+            self._fail(broken.faults)
+
+    def _refuse_capture(self) -> None:
+        if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise ConfigError(
+                "a CUDA graph cannot capture the collective transport, whose sizes follow the "
+                "routing; run it eagerly"
+            )
+
+    def _tell_peers(self, faults: Faults) -> None:
+        if self._link:
+            self._link.leave_notice(faults)
+
+    def close(self, by_exception: bool) -> None:
+        super().close(by_exception)
+        self._link = None
+
+
+def _allocate_inbox(config: MoEConfig, world_size: int, device: torch.device) -> dict[str, Tensor]:
+    """The regions of a window that hold data, in private memory and for any number of ranks."""
+    slots, pairs = (world_size, config.max_tokens), pairs_per_token(config)
+    most_local = max(map(len, map_experts(config, world_size).experts_of_rank))
+    shapes: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
+        "counts": ((world_size, most_local), torch.int32),
+        "ids": ((*slots, pairs), torch.int32),
+        "weights": ((*slots, pairs), torch.float32),
+        "positions": ((*slots, pairs), torch.int32),
+        "scales": ((*slots, scales_per_row(config)), torch.float32),
+        "rows": ((*slots, config.hidden), payload_dtype(config)),
+        "returns": ((world_size * config.max_tokens, config.hidden), config.dtype),
+    }
+    size = sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype in shapes.values())
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory()
+    if device.type == "cuda":  # PyTorch's cache is free to us as well
+        free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    if size > free:
+        raise ConfigError(
+            f"the exchange's buffers need {size} bytes, but {device} has {free} bytes free. "
+            "Lower max_tokens"
+        )
+    return {name: torch.empty(s, dtype=dtype, device=device) for name, (s, dtype) in shapes.items()}

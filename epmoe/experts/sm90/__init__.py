@@ -1,0 +1,1 @@
+"""The experts on Hopper: wgmma and TMA kernels, and their launcher."""

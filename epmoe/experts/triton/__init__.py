@@ -1,0 +1,1 @@
+"""The experts in Triton: for fp32, and for every GPU other than Hopper."""

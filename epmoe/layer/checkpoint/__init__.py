@@ -1,0 +1,1 @@
+"""Reading a layer from a safetensors checkpoint: files, model families, weight layouts."""

@@ -1,0 +1,215 @@
+"""One rank's share of one layer of a checkpoint."""
+
+import os
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from epmoe.config import FP8, FP8_GROUP, fp8_groups, whole_number
+from epmoe.exchange import Exchange
+from epmoe.layer.checkpoint.families import Family, describe, holds_fp8
+from epmoe.layer.checkpoint.files import Checkpoint
+from epmoe.layer.parts import Experts, Router, SharedExperts
+
+_BLOCKS = (
+    "model.layers.{}.mlp.",
+    "model.layers.{}.block_sparse_moe.",
+    "model.language_model.layers.{}.mlp.",
+)
+# transformers keeps a Granite router under this name, and can be told to save it so.
+_RENAMED = {"router.layer.weight": "router.weight"}
+_STACKED = (
+    ("experts.gate_up_proj", "experts.down_proj"),
+    ("input_linear.weight", "output_linear.weight"),
+)
+_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+_MIXTRAL_PROJECTIONS = ("w1", "w3", "w2")
+_FLOATS = ("BF16", "F16", "F32")
+_FP8 = "F8_E4M3"
+
+
+class _Block:
+    """The stored tensors of one MoE block. Every read checks the tensor's shape."""
+
+    def __init__(self, checkpoint: Checkpoint, family: Family, layer: int) -> None:
+        self.checkpoint, self.family = checkpoint, family
+        self.weight_dtypes = (*_FLOATS, _FP8) if holds_fp8(checkpoint) else _FLOATS
+        for block in _BLOCKS:
+            self.prefix = block.format(layer)
+            for self.router in (family.router, _RENAMED.get(family.router, family.router)):
+                if self.has(self.router):
+                    self.num_experts, self.hidden = self.shape(self.router, 2)
+                    return
+        raise checkpoint.error(f"layer {layer} has no router: it is dense, or past the last layer")
+
+    def has(self, name: str) -> bool:
+        return self.prefix + name in self.checkpoint
+
+    def shape(self, name: str, axes: int) -> list[int]:
+        shape = list(self.checkpoint.view(self.prefix + name).get_shape())
+        if len(shape) != axes:
+            raise self.checkpoint.error(f"{self.prefix}{name} must have {axes} axes, got {shape}")
+        return shape
+
+    def read(
+        self, name: str, shape: Sequence[int], *part: int | slice, dtypes: Sequence[str] = _FLOATS
+    ) -> Tensor:
+        view = self.checkpoint.view(self.prefix + name)
+        if (dtype := view.get_dtype()) not in dtypes:
+            raise self.checkpoint.error(
+                f"{self.prefix}{name} is {dtype}; with this config.json it must be one of {dtypes}"
+            )
+        if (found := self.shape(name, len(shape))) != list(shape):
+            raise self.checkpoint.error(f"{self.prefix}{name} must be {list(shape)}, got {found}")
+        return view[part or slice(None)]
+
+    def _matrix(
+        self, name: str, shape: Sequence[int], *part: int | slice
+    ) -> tuple[Tensor, Tensor | None]:
+        """A part of an expert's weights and, if they are FP8, the scales of its blocks."""
+        weights = self.read(name, shape, *part, dtypes=self.weight_dtypes)
+        scales = f"{name}_scale_inv"  # despite the name, weights are multiplied by it
+        if weights.dtype != FP8:
+            if self.has(scales):
+                raise self.checkpoint.error(f"{self.prefix}{name} has scales, but is not FP8")
+            return weights, None
+        blocks = []
+        for cut, size in zip(part, shape, strict=False):
+            if isinstance(cut, slice) and cut.start is not None:
+                if (length := cut.stop - cut.start) < size and length % FP8_GROUP:
+                    raise self.checkpoint.error(
+                        f"{self.prefix}{name} holds matrices of size {length}, "
+                        f"which share blocks of scales: in FP8 it must be a multiple of {FP8_GROUP}"
+                    )
+                cut = slice(cut.start // FP8_GROUP, fp8_groups(cut.stop))
+            blocks.append(cut)
+        grid = *shape[:-2], *map(fp8_groups, shape[-2:])
+        return weights, self.read(scales, grid, *blocks, dtypes=(*_FLOATS, "F8_E8M0")).float()
+
+    def _join(self, owner: str, *matrices: tuple[Tensor, Tensor | None]) -> dict[str, Tensor]:
+        """The arguments of `Experts` from gate, up and down."""
+        (gate, up, down), scales = zip(*matrices, strict=True)
+        scales = tuple(of_matrix for of_matrix in scales if of_matrix is not None)
+        if 0 < len(scales) < len(matrices):
+            raise self.checkpoint.error(f"only some of the weights of {self.prefix}{owner} are FP8")
+        weights = {"gate_up": torch.cat([gate, up]), "down": down}
+        if not scales:
+            return weights
+        return weights | {"gate_up_scales": torch.cat(scales[:2]), "down_scales": scales[2]}
+
+    def shared_expert(self, index: int) -> dict[str, Tensor]:
+        assert self.family.shared is not None
+        return self._mlp(self.family.shared, _PROJECTIONS, index, self.family.shared_experts)
+
+    def expert(self, expert: int) -> dict[str, Tensor]:
+        """The arguments of `Experts` for one expert. Ids past the routed ones are shared."""
+        if expert >= self.num_experts:
+            return self.shared_expert(expert - self.num_experts)
+        if self.family.transposed_and_interleaved:
+            return self._interleaved(expert)
+        for gate_up, down in _STACKED:
+            if self.has(gate_up):
+                count, hidden, inner = self.num_experts, self.hidden, self.shape(down, 3)[2]
+                halves = slice(0, inner), slice(inner, 2 * inner)
+                return self._join(
+                    "experts",
+                    *(self._matrix(gate_up, (count, 2 * inner, hidden), expert, h) for h in halves),
+                    self._matrix(down, (count, hidden, inner), expert),
+                )
+        mlp = f"experts.{expert}"
+        return self._mlp(
+            mlp, _MIXTRAL_PROJECTIONS if self.has(f"{mlp}.w1.weight") else _PROJECTIONS
+        )
+
+    def _mlp(
+        self, mlp: str, names: Sequence[str], index: int = 0, parts: int = 1
+    ) -> dict[str, Tensor]:
+        """One of the equal parts into which an MLP is cut along I."""
+        gate, up, down = (f"{mlp}.{name}.weight" for name in names)
+        if self.has(bias := f"{mlp}.{names[0]}.bias"):
+            raise self.checkpoint.error(f"{self.prefix}{bias} is not supported")
+        inner = self.shape(down, 2)[1]
+        if inner % parts:
+            raise self.checkpoint.error(f"{self.prefix}{down} does not hold {parts} equal experts")
+        part = slice(index * inner // parts, (index + 1) * inner // parts)
+        return self._join(
+            mlp,
+            *(self._matrix(name, (inner, self.hidden), part) for name in (gate, up)),
+            self._matrix(down, (self.hidden, inner), slice(None), part),
+        )
+
+    def _interleaved(self, expert: int) -> dict[str, Tensor]:
+        gate_up, down = _STACKED[0]
+        count, hidden, inner = self.num_experts, self.hidden, self.shape(down, 3)[1]
+        weight = self.read(gate_up, (count, hidden, 2 * inner), expert).T
+        bias = self.read(f"{gate_up}_bias", (count, 2 * inner), expert)
+        return {
+            "gate_up": torch.cat([weight[0::2], weight[1::2]]),
+            "down": self.read(down, (count, inner, hidden), expert).T,
+            "gate_up_bias": torch.cat([bias[0::2], bias[1::2]]),
+            "down_bias": self.read(f"{down}_bias", (count, hidden), expert),
+        }
+
+
+def _stack(block: _Block, experts: Sequence[int], exchange: Exchange) -> dict[str, Tensor]:
+    """The experts on the exchange's device. The host holds one at a time."""
+    stacks: dict[str, Tensor] = {}
+    for place, expert in enumerate(experts or [0]):  # a rank with none still needs the shapes
+        tensors = block.expert(expert)
+        if place and tensors.keys() != stacks.keys():
+            raise block.checkpoint.error(f"only one of experts {experts[0]} and {expert} is FP8")
+        for name, tensor in tensors.items():
+            shape = (len(experts), *tensor.shape)
+            if not place:
+                as_stored = tensor.dtype == FP8 or name.endswith("_scales")
+                dtype = tensor.dtype if as_stored else exchange.config.dtype
+                stacks[name] = torch.empty(shape, dtype=dtype, device=exchange.device)
+            if stacks[name].shape != shape:
+                raise block.checkpoint.error(f"experts {experts[0]} and {expert} differ in shape")
+            if experts:
+                stacks[name][place] = tensor
+    return stacks
+
+
+def load_parts(
+    location: str | os.PathLike[str], layer: int, exchange: Exchange
+) -> tuple[Router, Experts, SharedExperts | None]:
+    layer = whole_number("layer", layer, 0, 1 << 16)
+    checkpoint, config = Checkpoint(location), exchange.config
+    family, activation, top_k = describe(checkpoint)
+    block = _Block(checkpoint, family, layer)
+    count, hidden = block.num_experts, block.hidden
+    needs = {
+        "num_experts": count,
+        "top_k": top_k,
+        "hidden": hidden,
+        "shared_experts": family.shared_experts,
+    }
+    if family.shared_gate:
+        needs["shared_ranks"] = 0  # a gated shared expert is local only
+    if wrong := [
+        f"{name}={value} (not {getattr(config, name)})"
+        for name, value in needs.items()
+        if getattr(config, name) != value
+    ]:
+        raise checkpoint.error(f"it needs a MoEConfig with {', '.join(wrong)}")
+
+    def small(name: str, *shape: int) -> Tensor:
+        # fp32 stays: the choice of experts is sensitive to rounding.
+        tensor = block.read(name, shape)
+        keep = len(shape) == 1 or tensor.dtype == torch.float32
+        return tensor.to(exchange.device, torch.float32 if keep else config.dtype, copy=True)
+
+    router = Router(
+        small(block.router, count, hidden),
+        logit_bias=small(family.logit_bias, count) if family.logit_bias else None,
+        bias=small(family.selection_bias, count) if family.selection_bias else None,
+        **family.route_options,
+    )
+    experts = Experts(**_stack(block, exchange.local_experts, exchange), activation=activation)
+    if config.shared_ranks or not config.shared_experts:
+        return router, experts, None
+    shared = _stack(block, range(count, count + config.shared_experts), exchange)
+    gate = small(family.shared_gate, 1, hidden) if family.shared_gate else None
+    return router, experts, SharedExperts(**shared, gate=gate, activation=activation)

@@ -1,0 +1,1 @@
+"""The fused layer on Hopper: its kernel and its launcher."""

@@ -1,0 +1,282 @@
+"""FP8 experts against the float64 reference: `expert_ffn` on every device, and in the layer."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import on_ranks
+from layer.test_layer import Model, draw, make_config, tokens
+
+import epmoe
+from epmoe import InputError, expert_ffn, reference
+from epmoe.experts.problem import ACTIVATIONS, TILE_ORDERS
+from experts import test_ffn
+from experts.test_ffn import NEEDS_GPU, TOLERANCE, make_case
+
+FP8 = torch.float8_e4m3fn
+# A sum's last bits can round an activation to the next FP8 value, up to 32/448 of the largest away.
+ROW_TOLERANCE = 32 / 448
+
+
+def quantize_blocks(weights, matrices=1):
+    """Codes and scales of weights `[..., rows, width]` that stack `matrices` along their rows."""
+    parts = weights.float().unflatten(-2, (matrices, weights.shape[-2] // matrices))
+    rows, width = parts.shape[-2:]
+    padded = F.pad(parts, (0, -width % 128, 0, -rows % 128))
+    blocks = padded.unflatten(-1, (-1, 128)).unflatten(-3, (-1, 128))
+    scales = blocks.abs().amax((-3, -1), keepdim=True) / 448
+    codes = (blocks / scales).flatten(-2).flatten(-3, -2)[..., :rows, :width].flatten(-3, -2)
+    return codes.clamp(-448, 448).to(FP8).contiguous(), scales[..., 0, :, 0].flatten(-3, -2)
+
+
+def quantize_weights(gate_up, down):
+    """Arguments of `Experts`. The scales are then spread, so that a wrong one shows."""
+    gate_up, first = quantize_blocks(gate_up, gate_up.shape[1] // down.shape[2])
+    down, second = quantize_blocks(down)
+    generator = torch.Generator().manual_seed(0)
+    for scales in (first, second):
+        scales *= 2 ** (2 * torch.rand(scales.shape, generator=generator) - 1).to(scales.device)
+    return {"gate_up": gate_up, "down": down, "gate_up_scales": first, "down_scales": second}
+
+
+def make_fp8_case(device, counts, *, quantized=True, hidden=336, inner=208, **options):
+    """As `make_case`. By default both sizes end in a short block."""
+    case = make_case(device, counts, hidden=hidden, inner=inner, **options)
+    case |= quantize_weights(case["gate_up"], case["down"])
+    case["x"][:, :128] *= 0.25
+    if quantized:
+        case["x"], case["scales"] = reference.quantize(case["x"], "fp8")
+    return case
+
+
+def assert_close(got, expected):
+    errors = (got.double() - expected).norm(dim=1)
+    wrong = (~(errors <= ROW_TOLERANCE * expected.norm(dim=1))).nonzero()[:, 0]
+    assert not len(wrong), f"rows {wrong[:8].tolist()} are wrong"
+    # The GPU's FP8 sums keep fewer bits than fp32, so that more activations round the other way.
+    # In a small batch one such row outweighs the rest, so the worst is left to the check above.
+    if got.is_cuda and len(errors) < 16:
+        errors = errors.sort().values[:-1]
+    limit = 1e-2 if got.is_cuda else max(1e-3, TOLERANCE[got.dtype])
+    assert errors.norm() <= limit * expected.norm()
+
+
+def run_checked(case, function=expert_ffn, dtype=torch.bfloat16, **options):
+    return test_ffn.run_checked(case, function, dtype, assert_close, **options)
+
+
+def test_the_reference_is_near_the_experts_before_quantisation():
+    plain = make_case(torch.device("cpu"), [40, 40], hidden=336, inner=208, dtype=torch.float32)
+    plain["gate_up"][:, 208:336, 128:256] *= 8  # the first blocks of up, not the gate's last
+    plain["down"][:, 256:, :128] *= 8
+    (gate_up, first), (down, second) = (
+        quantize_blocks(plain["gate_up"], 2),
+        quantize_blocks(plain["down"]),
+    )
+    weights = {"gate_up": gate_up, "down": down, "gate_up_scales": first, "down_scales": second}
+    expected = reference.expert_ffn(**plain)
+    error = (reference.expert_ffn(**plain | weights) - expected).norm() / expected.norm()
+    assert 0.02 < error < 0.08
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations_with_biases(device, activation, dtype):
+    case = make_fp8_case(device, [5, 0, 300, 40], dtype=dtype, activation=activation, biased=True)
+    run_checked(case, dtype=dtype)
+
+
+@pytest.mark.parametrize(("hidden", "inner"), [(16, 16), (128, 384), (2880, 80), (1024, 512)])
+@pytest.mark.parametrize("counts", [[0, 1, 15, 17], [63, 64, 0, 65, 257], [0, 0], []], ids=str)
+def test_sizes_and_counts(device, hidden, inner, counts):
+    run_checked(make_fp8_case(device, counts, hidden=hidden, inner=inner))
+
+
+def test_tile_orders_give_the_same_bits(device):
+    case = make_fp8_case(device, [700, 1, 90])
+    first, *others = (run_checked(case, tile_order=order) for order in TILE_ORDERS)
+    assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+def test_plain_rows_are_quantised_as_dispatch_would(device, invariant):
+    plain = make_fp8_case(device, [9, 70], quantized=False)
+    plain["x"][3] = 0
+    rows, scales = reference.quantize(plain["x"], "fp8")
+    options = {"batch_invariant": invariant}
+    expected = run_checked(plain | {"x": rows, "scales": scales}, **options)
+    assert not expected[3].any()
+    new = expert_ffn(**plain | {"x": rows, "scales": scales}, **options)
+    assert new.dtype == torch.bfloat16 and torch.equal(new[:79], expected)
+    assert torch.equal(expert_ffn(**plain, out=plain["x"], **options)[:79], expected)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_bad_row_stays_nan_and_alone(device, value):
+    case = make_fp8_case(device, [9, 9], quantized=False)
+    clean = run_checked(case)
+    case["x"][8, 5] = value
+    got, others = expert_ffn(**case), [row for row in range(18) if row != 8]
+    assert got[8].isnan().all() and torch.equal(got[others], clean[others])
+
+
+def test_batch_invariance(device):
+    case = make_fp8_case(device, [11, 300, 40], spare_rows=900)
+    whole = run_checked(case, batch_invariant=True)
+    weights = {name: case[name][1:2] for name in case if name.startswith(("gate_up", "down"))}
+    for start, size in ((11, 1), (14, 16), (100, 70)):
+        rows, counts = slice(start, start + size), torch.tensor([size], device=device)
+        alone = expert_ffn(
+            case["x"][rows], counts, scales=case["scales"][rows], **weights, batch_invariant=True
+        )
+        assert torch.equal(alone, whole[rows])
+
+
+def widened(case):
+    return {name: case[name].bfloat16() for name in ("x", "gate_up", "down")}
+
+
+def half_of(storage):
+    return {"out": storage, "x": storage.view(FP8).flatten()[: storage.numel()].view_as(storage)}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda c: {"scales": None}, "x is torch.float8_e4m3fn, so scales must be given"),
+        (lambda c: {"down_scales": None}, "down is .*, so down_scales must be given"),
+        (lambda c: {"x": c["x"].bfloat16()}, "scales were given, but x is torch.bfloat16"),
+        (lambda c: widened(c) | {"scales": None}, "gate_up_scales were given, but gate_up is"),
+        (lambda c: widened(c) | {"x": c["x"]}, "down must have the dtype of x, torch.float8"),
+        (lambda c: {"gate_up": c["gate_up"].half()}, "gate_up must have the dtype"),
+        (lambda c: {"x": c["x"].view(torch.float8_e5m2)}, "got torch.float8_e5m2"),
+        (lambda c: {"down": c["down"][..., :200]}, "I.* multiple of 16, got 200"),
+        (lambda c: {"scales": c["scales"][:, :1]}, r"\[A, ceil\(H/128\)\] = \[75, 3\]"),
+        (lambda c: {"scales": c["scales"].mT.contiguous().mT}, "scales must be contiguous"),
+        (lambda c: {"scales": 1.0}, "scales must be a tensor, got float"),
+        (lambda c: {"gate_up_scales": c["down_scales"]}, r"= \[2, 4, 3\], got \[2, 3, 2\]"),
+        (lambda c: {"down_scales": c["down_scales"].half()}, "the dtype torch.float32"),
+        (lambda c: {"down_bias": c["x"][:2].half()}, "down_bias must have the dtype torch.bf"),
+        (lambda c: {"out": c["x"]}, "the dtype of out must be one of"),
+        (lambda c: half_of(c["x"].bfloat16()), "out overlaps a part of x"),
+        (lambda c: {"split_k": 2}, "with FP8 weights split_k must be 1 or None, got 2"),
+    ],
+)
+def test_bad_arguments(change, message):
+    case = make_fp8_case(torch.device("cpu"), [2, 3])
+    with pytest.raises(InputError, match=message):
+        expert_ffn(**case | change(case))
+
+
+@pytest.mark.gpu
+@NEEDS_GPU
+def test_graph_replays_with_other_counts():
+    case = make_fp8_case(torch.device("cuda"), [300, 300, 300], quantized=False, spare_rows=0)
+    out = run_checked(case)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        expert_ffn(**case, out=out)
+    for counts in ([1, 0, 20], [0, 900, 0], [257, 31, 600]):
+        case["counts"].copy_(torch.tensor(counts))
+        case["x"].normal_()
+        out.fill_(torch.nan)
+        graph.replay()
+        assert_close(out[: sum(counts)], reference.expert_ffn(**case))
+        assert out[sum(counts) :].isnan().all()
+
+
+class ModelOfAnyForm(Model):
+    """Any activation, perhaps with biases, perhaps in FP8."""
+
+    def __init__(self, config, device, fp8, inner, activation="swiglu", biased=False, **options):
+        super().__init__(config, device, inner=inner, **options)
+        gate_up = self.gate_up[:, :inner].contiguous() if activation == "relu2" else self.gate_up
+        self.activation, self.weights = activation, {"gate_up": gate_up, "down": self.down}
+        if fp8:
+            self.weights = quantize_weights(**self.weights)
+        for name in ("gate_up", "down") if biased else ():
+            shape = self.weights[name].shape[:2]
+            self.weights[f"{name}_bias"] = draw(config, device, 5, *shape, spread=0.5)
+
+    def of(self, experts):
+        index = torch.tensor(list(experts), dtype=torch.int64, device=self.down.device)
+        chosen = {name: tensor.index_select(0, index) for name, tensor in self.weights.items()}
+        return chosen | {"activation": self.activation}
+
+    def parts(self, exchange):
+        config, shared = self.config, None
+        if config.shared_experts and not config.shared_ranks:
+            local = range(config.num_experts, len(self.down))
+            shared = epmoe.SharedExperts(**self.of(local), gate=self.gate)
+        experts = epmoe.Experts(**self.of(exchange.local_experts))
+        return {"router": epmoe.Router(self.router), "experts": experts, "shared": shared}
+
+
+class Fp8Model(ModelOfAnyForm):
+    def __init__(self, config, device):
+        super().__init__(config, device, fp8=True, inner=144)
+
+    def expected(self, x):
+        weights, ids = reference.route(x.double() @ self.router.double().T, self.config.top_k)
+        out, counts = torch.zeros_like(x, dtype=torch.float64), torch.tensor([len(x)])
+        for expert in range(len(self.down)):
+            share = (weights * (ids == expert)).sum(1, keepdim=True)
+            share = share if expert < self.config.num_experts else 1.0
+            out += share * reference.expert_ffn(x, counts, **self.of([expert]))
+        return out
+
+
+@on_ranks(4)
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"shared_experts": 2},
+        {"shared_experts": 1, "shared_ranks": 1, "dtype": torch.float32},
+        {"num_experts": 3, "top_k": 2, "combine": "reduced", "dtype": torch.float16},
+    ],
+    ids=["local_shared", "shared_rank", "a_rank_without_experts"],
+)
+def test_the_layer_gives_the_same_bits_with_and_without_fp8_dispatch(rank, changes):
+    outputs = []
+    for quantize in ("fp8", None):
+        config = make_config(**changes, quantize=quantize)
+        model, x = Fp8Model(config, rank.device), tokens(rank, config, [19, 0, 8, 5][rank.index])
+        with rank.exchange(config) as exchange:
+            outputs.append(model.layer(exchange)(x))
+            exchange.check()
+    assert_close(outputs[0], model.expected(x))
+    assert torch.equal(*outputs)
+
+
+def invariant_outputs(rank):
+    config = make_config(quantize="fp8", shared_experts=1, max_tokens=32)
+    model, outputs = Fp8Model(config, rank.device), []
+    probe = torch.linspace(-2, 2, 3 * config.hidden).view(3, -1).to(rank.device, config.dtype)
+    with rank.exchange(config) as exchange:
+        layer = model.layer(exchange, batch_invariant=True)
+        for count, start in ((3, 0), (40, 30)):
+            x = tokens(rank, config, count)
+            x[start : start + 3] = probe
+            outputs.append(layer(x)[start : start + 3])
+    assert_close(outputs[0], model.expected(probe))
+    return [out.float().cpu().numpy().tobytes() for out in outputs]
+
+
+def test_the_layer_is_batch_invariant(ranks, device):
+    worlds = [ranks.run(invariant_outputs, world=world, device=device) for world in (1, 4)]
+    assert len({out for world in worlds for of_rank in world for out in of_rank}) == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda w: {"down_scales": None}, "down_scales, for FP8 weights, must be a tensor"),
+        (lambda w: {"gate_up_scales": w["down_scales"]}, r"2\*ceil\(I/128\)=4, ceil\(H/128\)=2"),
+        (lambda w: {"gate_up": w["gate_up"].half()}, "gate_up must be .*float8_e4m3fn"),
+        (lambda w: {"down": w["down"].half()}, "gate_up must be .* got torch.float8_e4m3fn"),
+        (lambda w: {n: w[n].half() for n in ("gate_up", "down")}, "gate_up_scales were given"),
+        (lambda w: {"down": w["down"][:, :136]}, "H.* multiple of 16, got 136"),
+    ],
+)
+def test_experts_that_do_not_fit_are_refused(change, message):
+    weights = Fp8Model(make_config(), "cpu").weights
+    with pytest.raises(epmoe.ConfigError, match=message):
+        epmoe.Experts(**weights | change(weights))
