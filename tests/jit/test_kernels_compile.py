@@ -59,7 +59,7 @@ def test_signals_are_ordered_at_system_scope(arch):
 
 
 def test_the_fused_layer_acquires_at_system_scope():
-    for source in fused.example_sources("sm_90a")[-2:]:
+    for source in fused.example_sources("sm_90a")[-1:]:
         assert "ld.acquire.sys" in jit.compile_ptx(source, "sm_90a"), source.path.name
 
 

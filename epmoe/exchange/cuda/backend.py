@@ -41,7 +41,6 @@ _SENDING, _RECEIVING, _BOTH, _OPEN = 1, 2, 3, 4
 _UNUSED = torch.empty(0, device="cpu")  # for an argument that a half does not read
 _NO_BUFFERS = ExpertBuffers(*[_UNUSED] * 5)  # the expert layout, where no row is expanded
 _MPS_SHARE = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
-_FEW_SHARERS = 4
 _GRACE = 1.0  # seconds for queued kernels to end, once their waits are over
 
 _leaked: list["CudaBackend"] = []  # closed, but queued kernels may still use their memory
@@ -96,12 +95,7 @@ class CudaBackend(Backend):
         self._layout = WindowLayout(config, team.size)
         sharers = _sharers(team)
         sms = min(team.gather(min(_own_sms(device, sharers), max_sms or MAX_SIGNALS)))
-        # Under MPS, a kernel that takes whole SMs loses some to other ranks if it starts among
-        # their small blocks. Starting it late helps; with many ranks, so does starting all at once.
-        self._gates_experts = sms < sm_count(device) or sharers > _FEW_SHARERS
-        self._opens_early = sharers == 1 and not self._gates_experts
-        self.has_little_l2 = sharers > _FEW_SHARERS
-        self.crowded = sharers > 1 and not self._gates_experts
+        self._capped = sms < sm_count(device)
         self.profile = profile
         plan = make_plan(config, team.size, sms, profile)
 
@@ -266,12 +260,12 @@ class CudaBackend(Backend):
     ) -> None:
         """The sending half of a dispatch whose receiving half is the experts' own kernel."""
         self._pass_gate(_RELEASE)
-        halves = _SENDING | _OPEN * (self._opens_early and not self._gated)
+        halves = _SENDING if self._capped or self._gated else _SENDING | _OPEN
         self.dispatch(x, ids, weights, active, None, _NO_BUFFERS, halves, keep_own)
 
     def admit_experts(self) -> None:
         """Ahead of a kernel that takes every SM and then waits for a dispatch."""
-        if self._gates_experts or self._gated:
+        if self._capped or self._gated:
             self._gate(True, self.link, _DISPATCH + 1)
 
     def sum_from_experts(self, out: Tensor, shared: Tensor | None, gates: Tensor | None) -> None:

@@ -22,7 +22,6 @@ struct State {
   i64 bad_id, bad_token, bad_k;
   int tokens_of[MAX_RANKS];  // each source's T in the latest dispatch
   u32 claims;
-  u32 early_sources;  // a bit for each rank that a fused layer serves in its first pass
   // The next step, shifted left, and whether the last one was a dispatch. Each block has a copy,
   // so a block that advances its own cannot disturb one that has not started yet.
   alignas(128) u64 progress[MAX_SIGNALS];

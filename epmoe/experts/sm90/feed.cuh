@@ -28,17 +28,6 @@ DEVICE u32 take_ticket(const Arguments& a) {
   return takes ? fetch_and_increment(a.counters + NEXT_TICKET) : NO_TICKET;
 }
 
-// By one lane. Blocks that have little of L2 share operands only while they are within a few steps
-// of each other, so they start their tiles together. It is only a hint: no result depends on it.
-DEVICE void wait_for_wave(const Arguments& a, u32 ticket, u32 tickets, u32 steps) {
-  constexpr u32 PATIENCE_NS_PER_STEP = 400;  // under half of a step's time
-  const u32 width = max(1u, load_relaxed(a.counters + BLOCKS_IN_WAVE));
-  const u32 end = min((ticket / width + 1) * width, tickets), start = nanoseconds();
-  while (load_relaxed(a.counters + NEXT_TICKET) < end &&
-         u32(nanoseconds()) - start < PATIENCE_NS_PER_STEP * steps) {
-  }
-}
-
 template <class Counts>
 DEVICE void schedule_tiles(Shared& s, const Arguments& a, Counts counts, u32 ticket) {
   const u32 lane = threadIdx.x % 32;
@@ -51,7 +40,6 @@ DEVICE void schedule_tiles(Shared& s, const Arguments& a, Counts counts, u32 tic
     Tile* slot = &s.tiles[n % QUEUE];
     Barrier& posted = s.posted[n % QUEUE];
     if (lane == 0) {
-      if (WAVES && !n && tile.rows) fetch_and_increment(a.counters + BLOCKS_IN_WAVE);
       *slot = tile;
       posted.arrive();
       for (u32 rank = 1; rank < CLUSTER; ++rank) {
@@ -69,8 +57,6 @@ DEVICE void schedule_tiles(Shared& s, const Arguments& a, Counts counts, u32 tic
     if (tile.second) spin_until([&] { return has_rows(load_relaxed(finished_tiles(a, tile))); });
     s.tile_wanted.wait(n % 2);
     ticket = take_ticket(a);
-    if (WAVES && lane == 0)
-      wait_for_wave(a, ticket, schedule.tickets(), tile.end_step - tile.first_step);
   }
 }
 

@@ -1,7 +1,7 @@
 // The experts on rows that lie packed, expert after expert.
 #include "block.cuh"
 
-extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT)
+extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
     expert_ffn(const __grid_constant__ Maps maps, const __grid_constant__ Arguments a) {
   Shared& s = prepare_block(maps);
   if constexpr (CLUSTER > 1) meet_cluster();

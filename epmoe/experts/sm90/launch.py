@@ -14,6 +14,7 @@ from epmoe.config import FP8, fp8_groups
 from epmoe.experts.problem import TILE_ORDERS, Problem, is_gated
 from epmoe.experts.sm90.shapes import (
     LARGE_FP8,
+    SHARED_BYTES,
     SMALL,
     SMALL_FP8,
     TICKET_WORDS,
@@ -64,9 +65,7 @@ def _band(shape: Shape, sms: int, order: str | None) -> int:
     """Grouped, the tiles that run at one time cover a square, and so read the fewest bytes."""
     if order not in (None, "grouped"):
         return TILE_ORDERS[order]
-    side = math.sqrt(sms * shape.weight_rows() / shape.tiling.tile_rows)
-    # Waves keep a taller band in L2, and so read an expert's weights fewer times.
-    return max(1, round(1.5 * side if shape.tiling.waves else side))
+    return max(1, round(math.sqrt(sms * shape.weight_rows() / shape.tiling.tile_rows)))
 
 
 def counter_words(shape: Shape, experts: int, capacity: int) -> int:
@@ -115,7 +114,7 @@ def launch(
         maps,
         arguments,
         *extra,
-        shared=tiling.shared_bytes(),
+        shared=SHARED_BYTES,
         overlap=True,
         cluster=tiling.cluster,
     )

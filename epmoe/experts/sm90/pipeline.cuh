@@ -9,7 +9,7 @@
 constexpr u32 ROW_ARRIVALS = GATHERED ? 32 * GATHERERS : FP8 ? 33 : 1;
 
 // Results leave through shared memory in chunks, which are smaller where room is short.
-constexpr u32 CHUNK_ROWS = RESIDENT > 1 || FP8 || CONSUMERS > 2 ? 32 : 64;
+constexpr u32 CHUNK_ROWS = FP8 || CONSUMERS > 2 ? 32 : 64;
 constexpr u32 CHUNK_BYTES = CHUNK_ROWS * 128, STAGING_BYTES = CONSUMERS * 2 * CHUNK_BYTES;
 // The scheduler leads the slowest reader by at most a tile for each stage, and three more.
 constexpr u32 QUEUE = 16;
@@ -39,7 +39,7 @@ struct Buffers {
 struct Shared : Buffers, Bookkeeping {};
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-enum TicketWord { NEXT_TICKET, ENDED_BLOCKS, BLOCKS_IN_WAVE };
+enum TicketWord { NEXT_TICKET, ENDED_BLOCKS };
 
 struct Arguments {
   const int* counts;  // without them, every expert takes all the rows of x

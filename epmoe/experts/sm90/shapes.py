@@ -10,6 +10,7 @@ from epmoe.experts.problem import Problem, is_gated
 
 TICKET_WORDS = 32  # the ticket counter has a cache line to itself
 KEPT_RUNS = 384  # a gathering block keeps the counts of so many (source, expert) at hand
+SHARED_BYTES = 227 * 1024
 _WAIT_LIMIT_SECONDS = 60
 
 
@@ -24,13 +25,8 @@ class Tiling(NamedTuple):
     max_stages: int
     lookahead_steps: int  # before a tile's last load, the next ticket is taken
     prefetch_bytes: int  # by each block, at its start
-    resident: int = 1  # blocks that fit on an SM
     panels: int = 1  # of 64 weight rows, for each consumer
     gatherers: int = 2  # warps that fetch rows
-    waves: bool = False  # whether blocks wait for each other between tiles
-
-    def shared_bytes(self) -> int:
-        return (228 // self.resident - 1) * 1024
 
 
 # Small tiles keep every SM reading weights to the end; large ones keep the tensor cores fed.
@@ -104,7 +100,7 @@ class Shape(NamedTuple):
             "FIRST_SPLITS": self.splits[0],
             "SECOND_SPLITS": self.splits[1],
             "STRIPS": self.strips(),
-            "SHARED_BYTES": self.tiling.shared_bytes(),
+            "SHARED_BYTES": SHARED_BYTES,
             "KEPT_RUNS": KEPT_RUNS,
             "TICKET_WORDS": TICKET_WORDS,
             "WAIT_LIMIT_SECONDS": _WAIT_LIMIT_SECONDS,

@@ -33,16 +33,14 @@ struct Choices {
   }
 };
 
-// The pairs that `sources` have sent. An expert's rows are theirs in the order of the ranks.
+// The pairs that the ranks have sent. An expert's rows are theirs in the order of the ranks.
 struct Inbox {
   static constexpr u32 RUNS = WORLD * MOST_LOCAL;
   const Link& link;
-  u32 sources;
   int2* kept;
 
   // A run is one source's pairs for one expert: their number, and their start in `sorted`.
   DEVICE int2 read_run(u32 run) const {
-    if (!(sources >> run / MOST_LOCAL & 1)) return {};
     return {link.region<int>(link.rank, COUNTS_OFFSET)[run],
             link.region<int>(link.rank, STARTS_OFFSET)[run]};
   }

@@ -22,12 +22,6 @@ from epmoe.labels import labelled
 from epmoe.layer.fused_sm90.tilings import gathering
 from epmoe.layer.parts import Experts, Router, SharedExperts
 
-_ALL_SOURCES, _EARLY_SOURCES, _LATE_SOURCES = range(3)  # `Pass` in fused.cu
-# With fewer rows for each expert, reading the weights twice costs more than waiting.
-_TWO_PASS_ROWS = 512
-# A second pass reads the weights again, at about 32 bytes a nanosecond on each SM. The first one
-# waits half of that time for the last source.
-_PATIENCE_BYTES_PER_NS = 2 * 32
 _COUNTED_PAIRS = 128  # on one rank, each block counts up to so many, ahead of the dispatch
 
 
@@ -52,10 +46,7 @@ def _sources(config: MoEConfig, world: int, shape: Shape, profile: bool) -> list
     constants = common | shape.constants() | {"THREADS": shape.threads()}
     return [
         jit.KernelSource(
-            folder / "fused.cu", "fused_experts", constants, (*hopper.PARAMETERS, LINK, "i", "PI")
-        ),
-        jit.KernelSource(
-            folder / "early.cu", "find_early_sources", common | {"THREADS": 32 * world}, (LINK, "Q")
+            folder / "fused.cu", "fused_experts", constants, (*hopper.PARAMETERS, LINK, "PI")
         ),
     ]
 
@@ -68,10 +59,10 @@ def example_sources(arch: str) -> list[jit.KernelSource]:
     shape, narrow = Shape(large.dtype, 7168, 2048), Shape(small.dtype, 72, 8, tiling=SMALL)
     variants = [
         (large, 8, gathering(shape, 200, 0.1)),
-        (large, 8, gathering(shape, 1024, 2, little_l2=True)),
+        (large, 8, gathering(shape, 1024, 2)),
         (large, 8, gathering(shape, 32, 2)),
         (replace(large, quantize="fp8"), 1, gathering(shape._replace(fp8=True), 8, 1)),
-        (small, 3, gathering(narrow, 1, 1, crowded=True)),
+        (small, 3, gathering(narrow, 1, 1)),
         (small, 3, gathering(narrow._replace(splits=(2, 1)), 1, 1)),
     ]
     return [source for variant in variants for source in _sources(*variant, variant[0] is small)]
@@ -115,8 +106,6 @@ class FusedRound:
             choose_shape(self._routed(backend, experts), self._capacity),
             config.max_tokens * world * config.top_k / config.num_experts,
             count / jit.sm_count(device),
-            crowded=backend.crowded,
-            little_l2=backend.has_little_l2,
         )
         words = hopper.counter_words(self._shape, count, self._capacity)
         self._counters = self._no_counts.new_zeros(words)
@@ -165,22 +154,15 @@ class FusedRound:
     ) -> None:
         config, world, device = exchange.config, exchange.world_size, exchange.device
         shape, problem = self._shape, self._routed(backend, experts)
-        kernel, find_early = _kernels(config, world, shape, backend.profile, device)
+        (kernel,) = _kernels(config, world, shape, backend.profile, device)
         run_pass = functools.partial(
             hopper.launch, kernel, shape, problem, self._capacity, self._counters, backend.link
         )
-        # The peers' batches are taken to be like this one; any guess gives the same result.
-        pairs = ids.numel() * world
-        split = world > 1 and pairs >= _TWO_PASS_ROWS * config.num_experts
-        if split:
-            weight_bytes = problem.gate_up.nbytes + problem.down.nbytes
-            patience = weight_bytes // (_PATIENCE_BYTES_PER_NS * jit.sm_count(device))
-            find_early.launch(1, 32 * world, backend.link, patience, overlap=True)
-            run_pass(_EARLY_SOURCES, 0, 0)
+        pairs = ids.numel()
         known = world == 1 and all_on and config.placement is None and ids.dtype is torch.int32
         known = known and pairs <= _COUNTED_PAIRS and config.num_experts <= KEPT_RUNS
         backend.admit_experts()
-        run_pass(_LATE_SOURCES if split else _ALL_SOURCES, ids.data_ptr() if known else 0, pairs)
+        run_pass(ids.data_ptr() if known else 0, pairs)
 
     def _run_shared(
         self, backend: CudaBackend, rank: int, shared: SharedExperts, x: Tensor, from_window: bool

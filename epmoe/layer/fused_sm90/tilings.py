@@ -12,32 +12,19 @@ WIDE = SOME_ROWS._replace(consumers=4, slabs=1)
 # The most sums that the registers hold, and so the fewest bytes for each product. With only two
 # gathering warps, the tensor cores would wait for rows a fifth of the time.
 LARGEST = WIDE._replace(tile_rows=192, consumers=2, panels=2, gatherers=6)
-# Can share its SM with another rank's block, for which a whole one would wait.
-HALF_SM = FEW_ROWS._replace(slabs=1, max_stages=12, resident=2)
 
 
-def gathering(
-    staged: Shape,
-    mean_rows: float,
-    experts_per_sm: float,
-    *,
-    crowded: bool = False,
-    little_l2: bool = False,
-) -> Shape:
-    """A shape with the bits of `staged`.
-
-    If `crowded`, other ranks' blocks may take its SMs. With `little_l2`, they fill most of L2.
-    """
+def gathering(staged: Shape, mean_rows: float, experts_per_sm: float) -> Shape:
+    """A shape with the bits of `staged`."""
     wide_tiles_per_sm = experts_per_sm * staged._replace(tiling=WIDE).columns()[0]
     if staged.fp8:
         tiling = SMALL_FP8 if mean_rows <= 100 else LARGE_FP8
     elif staged.splits != (1, 1):
         tiling = staged.tiling
     elif mean_rows <= 16:
-        tiling = HALF_SM if crowded else FEW_ROWS
+        tiling = FEW_ROWS
     elif mean_rows > MANY_ROWS.tile_rows:
-        # Short tiles cannot drift far apart.
-        tiling = LARGEST._replace(waves=little_l2 and staged.hidden >= 6144)
+        tiling = LARGEST
     elif mean_rows > 100:
         tiling = LARGEST if wide_tiles_per_sm >= 3 else MANY_ROWS
     elif wide_tiles_per_sm >= 24:
