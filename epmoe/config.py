@@ -1,12 +1,12 @@
 """The shape of an exchange, and its limits."""
 
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from epmoe.checks import whole_number
 from epmoe.errors import ConfigError
 
 MAX_EXPERTS = 1024
@@ -19,13 +19,6 @@ FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 FP8 = torch.float8_e4m3fn
 QUANTIZED_DTYPES = {"fp8": FP8, "int8": torch.int8}
 FP8_GROUP = 128  # values of a row that share one scale; in weights, so do as many rows
-
-
-def whole_number(name: str, value: Any, low: int, high: int) -> int:
-    """`value` as an int, or a ConfigError with the value and the limits."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not low <= value <= high:
-        raise ConfigError(f"{name} must be an integer from {low} to {high}, got {value!r}")
-    return operator.index(value)
 
 
 @dataclass(frozen=True, kw_only=True)

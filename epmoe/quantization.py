@@ -21,11 +21,11 @@ def quantize(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return (scaled.round() if integer else scaled).to(dtype).contiguous(), peaks / top
 
 
-def dequantize(rows: Tensor, scales: Tensor, out: Tensor) -> Tensor:
-    """Write `rows * scales` into `out`, rounded once."""
+def dequantize(rows: Tensor, scales: Tensor, out: Tensor, group: int = FP8_GROUP) -> Tensor:
+    """Write `rows * scales` into `out`, rounded once. `group` values share a scale."""
     out.copy_(rows)
     # The last scale covers the rest of a row: all of it for int8, perhaps a short group for FP8.
     groups = scales.shape[1] - 1
-    out[:, : groups * FP8_GROUP].unflatten(1, (groups, FP8_GROUP)).mul_(scales[:, :-1, None])
-    out[:, groups * FP8_GROUP :].mul_(scales[:, -1:])
+    out[:, : groups * group].unflatten(1, (groups, group)).mul_(scales[:, :-1, None])
+    out[:, groups * group :].mul_(scales[:, -1:])
     return out

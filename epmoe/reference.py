@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from epmoe.config import FP8_GROUP, MoEConfig
+from epmoe.formats import format_of
 from epmoe.placement import map_experts
 
 
@@ -83,13 +84,20 @@ def dequantize(values: Tensor, scales: Tensor, *, rows_per_scale: int = 1) -> Te
 
 
 def dequantize_expert(
-    gate_up: Tensor, down: Tensor, gate_up_scales: Tensor, down_scales: Tensor
+    gate_up: Tensor, down: Tensor, gate_up_scales: Tensor | None, down_scales: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """One expert's FP8 weights in float64. Gate and up have blocks of their own."""
-    matrices = len(gate_up) // down.shape[1]
-    halves = (tensor.unflatten(0, (matrices, -1)) for tensor in (gate_up, gate_up_scales))
-    gate_up = dequantize(*halves, rows_per_scale=FP8_GROUP).flatten(0, 1)
-    return gate_up, dequantize(down, down_scales, rows_per_scale=FP8_GROUP)
+    """One expert's quantised weights in float64. Gate and up have blocks of their own."""
+    format = format_of(down, down_scales)
+    down = format.dequantize(down, down_scales)
+    matrices = (len(gate_up) // down.shape[1], -1)
+    scales = None if gate_up_scales is None else gate_up_scales.unflatten(0, matrices)
+    return format.dequantize(gate_up.unflatten(0, matrices), scales).flatten(0, 1), down
+
+
+def _as_operand(rows: Tensor, down: Tensor, down_scales: Tensor | None) -> Tensor:
+    """Rounded as they are before weights of this format multiply them."""
+    kind = None if down_scales is None else format_of(down, down_scales).quantize
+    return dequantize(*quantize(rows, kind)) if kind else rows
 
 
 def destinations(
@@ -191,12 +199,11 @@ def expert(
 ) -> Tensor:
     """One expert on some rows, in float64. With FP8 weights, the activation is rounded to FP8."""
     first, second = (None if b is None else b.double() for b in (gate_up_bias, down_bias))
-    if gate_up_scales is not None and down_scales is not None:
+    stored = down
+    if down_scales is not None:
         gate_up, down = dequantize_expert(gate_up, down, gate_up_scales, down_scales)
     hidden = activate(F.linear(x.double(), gate_up.double(), first), activation)
-    if down_scales is not None:
-        hidden = dequantize(*quantize(hidden, "fp8"))
-    return F.linear(hidden, down.double(), second)
+    return F.linear(_as_operand(hidden, stored, down_scales), down.double(), second)
 
 
 def expert_ffn(
@@ -213,10 +220,7 @@ def expert_ffn(
     down_scales: Tensor | None = None,
 ) -> Tensor:
     """The valid rows only, in float64. With FP8 weights, other rows are rounded to FP8 first."""
-    if scales is not None:
-        x = dequantize(x, scales)
-    elif down_scales is not None:
-        x = dequantize(*quantize(x, "fp8"))
+    x = _as_operand(x, down, down_scales) if scales is None else dequantize(x, scales)
     outputs, optional = [x[:0].double()], (gate_up_bias, down_bias, gate_up_scales, down_scales)
     for e, rows in enumerate(x[: int(counts.sum())].split(counts.tolist())):
         of_expert = (None if tensor is None else tensor[e] for tensor in optional)

@@ -1,9 +1,7 @@
 """What `Exchange` asks of an implementation, once it has checked the caller's arguments."""
 
-import struct
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, fields
-from functools import cached_property
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -20,12 +18,6 @@ class ExpertBuffers:
     expert_token_nums: Tensor
     recv_count: Tensor
     scales: Tensor
-
-    @cached_property
-    def packed(self) -> bytes:
-        """The fields' addresses and the number of rows, as a kernel takes them."""
-        addresses = (getattr(self, field.name).data_ptr() for field in fields(self))
-        return struct.pack("5Pq", *addresses, len(self.expand_x))
 
     @classmethod
     def allocate(

@@ -1,7 +1,6 @@
 """`Exchange`: checks each call and the order of calls, then hands it to a backend."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import TracebackType
 from typing import Self
 
@@ -9,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from epmoe.config import MoEConfig, payload_dtype, scales_per_row, whole_number
+from epmoe.checks import ID_DTYPES, check_dense, check_flag, check_tensor, dense_input, whole_number
+from epmoe.config import MoEConfig, payload_dtype, scales_per_row
 from epmoe.errors import ConfigError, InputError
-from epmoe.exchange.arguments import dense_input, is_dense, leading_size, require
 from epmoe.exchange.backend import Backend, ExpertBuffers
 from epmoe.exchange.results import Dispatched, Pending
 from epmoe.exchange.transports import TRANSPORTS, choose_transport, open_backend, require_agreement
@@ -19,10 +18,8 @@ from epmoe.exchange.window.team import Team
 from epmoe.labels import labelled
 from epmoe.placement import map_experts
 
-_ID_DTYPES = (torch.int32, torch.int64)
 _FP32 = (torch.float32,)
 _MAX_TIMEOUT = 1e9
-_ABANDONED = "an exception ended a fused layer in mid-round: close this exchange"
 
 
 # What a combine must know of its dispatch: the result, T, whether it had weights, its buffers.
@@ -73,8 +70,7 @@ class Exchange:
                 )
             if max_sms is not None:
                 whole_number("max_sms", max_sms, 1, 1 << 16)
-            if not isinstance(profile, bool):
-                raise ConfigError(f"profile must be True or False, got {profile!r}")
+            check_flag("profile", profile, ConfigError)
 
         try:
             self.device = _resolve_device(device)
@@ -233,14 +229,6 @@ class Exchange:
             raise InputError(self._half_done)
         return backend
 
-    @contextmanager
-    def _lent_backend(self) -> Iterator[Backend]:
-        """For a caller that runs a whole round on the backend itself."""
-        backend = self._ready_backend()
-        self._round, self._half_done = None, _ABANDONED
-        yield backend
-        self._half_done = None
-
     def _buffers(self, layout: str) -> ExpertBuffers | None:
         if layout == "rank":
             return None
@@ -265,7 +253,7 @@ class Exchange:
     ) -> _Round:
         """Check the arguments, `send` them and describe the result."""
         config, device = self.config, self.device
-        tokens = leading_size("x", x, 2, "[T, H]")
+        tokens = check_tensor("x", x, "T, H")[0]
         if tokens > config.max_tokens:
             raise InputError(f"x has {tokens} tokens, above max_tokens={config.max_tokens}")
         dtype, pairs = config.dtype, (tokens, config.top_k)
@@ -274,15 +262,18 @@ class Exchange:
                 raise InputError("scales were given, but the config has quantize=None")
             if config.quantize == "int8" and isinstance(scales, Tensor) and scales.dim() == 1:
                 scales = scales[:, None]
-            scales = dense_input("scales", scales, (tokens, scales_per_row(config)), _FP32, device)
+            scales = dense_input(
+                "scales", scales, "T, scales", (tokens, scales_per_row(config)), _FP32, device
+            )
             dtype = payload_dtype(config)
-        x = dense_input("x", x, (tokens, config.hidden), (dtype,), device)
-        ids = dense_input("ids", ids, pairs, _ID_DTYPES, device)
+        x = dense_input("x", x, "T, H", (tokens, config.hidden), (dtype,), device)
+        ids = dense_input("ids", ids, "T, K", pairs, ID_DTYPES, device)
         if weights is not None:
-            weights = dense_input("weights", weights, pairs, _FP32, device)
+            weights = dense_input("weights", weights, "T, K", pairs, _FP32, device)
         if active is not None:
-            shape = pairs if isinstance(active, Tensor) and active.dim() > 1 else (tokens,)
-            active = dense_input("active", active, shape, (torch.bool,), device)
+            per_pair = isinstance(active, Tensor) and active.dim() > 1
+            axes, shape = ("T, K", pairs) if per_pair else ("T", (tokens,))
+            active = dense_input("active", active, axes, shape, (torch.bool,), device)
         buffers = self._buffers(layout)
 
         self._round = None
@@ -320,7 +311,7 @@ class Exchange:
         dtypes = (config.dtype,)
         rows = self._backend.rank_buffers.y if buffers is None else buffers.expand_x
         if y is not rows or y.dtype is not config.dtype:
-            y = dense_input("y", y, rows.shape, dtypes, device)
+            y = dense_input("y", y, "rows, H", rows.shape, dtypes, device)
         if weights is not None:
             if buffers is None:
                 raise InputError(
@@ -328,22 +319,17 @@ class Exchange:
                 )
             if config.combine != "exact":
                 raise InputError("with combine='reduced', weights go to dispatch, not to combine")
-            weights = dense_input("weights", weights, (tokens, config.top_k), _FP32, device)
+            weights = dense_input("weights", weights, "T, K", (tokens, config.top_k), _FP32, device)
         elif buffers is not None and not weighted:
             raise InputError("no weights were given, to dispatch or (in exact mode) to combine")
         shape = (tokens, config.hidden)
         if shared is not None:
-            experts = leading_size("shared", shared, 3, "[S, T, H]")
-            shared = dense_input("shared", shared, (experts, *shape), dtypes, device)
+            shared = dense_input("shared", shared, "S, T, H", (None, *shape), dtypes, device)
         if out is None:
             out = torch.empty(tokens, config.hidden, dtype=config.dtype, device=device)
         else:
-            require("out", out, shape, dtypes, device)
-            if not is_dense(out):
-                raise InputError(
-                    f"out must be contiguous and aligned to 16 bytes, got strides {out.stride()} "
-                    f"at {out.data_ptr():#x}"
-                )
+            check_tensor("out", out, "T, H", shape, dtypes, device)
+            check_dense("out", out)
 
         self._round = None
         return y, out, weights, shared, buffers

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from epmoe.config import FP8, FP8_GROUP, fp8_groups
+from epmoe.config import QUANTIZED_DTYPES
 from epmoe.experts.problem import Problem
+from epmoe.formats import WeightFormat
 from epmoe.quantization import dequantize, quantize
 
 _SLICE_VALUES = 1 << 18
@@ -18,19 +19,22 @@ _ROWS_AT_ONCE = 2048  # bounds the temporaries
 _INVARIANT_ROWS = 16
 
 
-def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None) -> Tensor:
-    """In the dtype of `rows`. `scales` has a row for each row of FP8 weights."""
+def _linear(
+    rows: Tensor, format: WeightFormat, weight: Tensor, bias: Tensor | None, scales: Tensor | None
+) -> Tensor:
+    """In the dtype of `rows`. `scales` has a row for each row of weights."""
     if weight.dtype == rows.dtype:
         return F.linear(rows, weight, bias)
-    step = max(64, _SLICE_VALUES // weight.shape[1])
-    widened = rows.new_empty((min(step, len(weight)), weight.shape[1]))
+    step = max(64, _SLICE_VALUES // rows.shape[1])
+    widened = rows.new_empty((min(step, len(weight)), rows.shape[1]))
     transposed = rows.new_empty((len(weight), len(rows)))
     for top in range(0, len(weight), step):
         part, wide = slice(top, top + step), widened[: len(weight) - top]
-        if scales is None:
-            wide.copy_(weight[part])
+        values = format.decode(weight[part])
+        if scales is None or format.block is None:
+            wide.copy_(values)
         else:
-            dequantize(weight[part], scales[part], wide)
+            dequantize(values, scales[part], wide, format.block[1])
         torch.mm(wide, rows.T, out=transposed[part])
     result = transposed.T.contiguous()
     return result if bias is None else result.add_(bias)
@@ -48,36 +52,37 @@ def _activate(projected: Tensor, activation: str) -> Tensor:
     return (gate * 1.702).sigmoid_().mul_(gate).mul_(up.clamp_(-7.0, 7.0).add_(1.0))
 
 
-def _through_fp8(rows: Tensor) -> Tensor:
-    return dequantize(*quantize(rows, FP8), torch.empty_like(rows))
+def _as_operand(rows: Tensor, format: WeightFormat) -> Tensor:
+    """Rounded as the format's kernels round the rows that they multiply."""
+    if not format.quantize:
+        return rows
+    return dequantize(*quantize(rows, QUANTIZED_DTYPES[format.quantize]), torch.empty_like(rows))
 
 
-def _scales_by_row(blocks: Tensor | None, expert: int, height: int) -> Tensor | None:
+def _scales_by_row(format: WeightFormat, blocks: Tensor | None, height: int) -> Tensor | None:
     """For weights that are made of matrices of `height` rows, each with blocks of its own."""
-    if blocks is None:
+    if blocks is None or format.block is None:
         return None
-    matrices = blocks[expert].unflatten(0, (-1, fp8_groups(height)))
-    return matrices.repeat_interleave(FP8_GROUP, 1)[:, :height].flatten(0, 1)
+    matrices = blocks.float().unflatten(0, (-1, format.scale_grid(height, 1)[0]))
+    return matrices.repeat_interleave(format.block[0], 1)[:, :height].flatten(0, 1)
 
 
 def _expert(problem: Problem, expert: int, rows: Tensor) -> Tensor:
-    first_bias, second_bias = (
-        None if bias is None else bias[expert] for bias in (problem.gate_up_bias, problem.down_bias)
+    format, (_, hidden, intermediate) = problem.weights.format, problem.weights.sizes
+    w = problem.weights.of_expert(expert)
+    scales = _scales_by_row(format, w.gate_up_scales, intermediate)
+    activated = _activate(
+        _linear(rows, format, w.gate_up, w.gate_up_bias, scales), problem.activation
     )
-    gate_up, down = problem.gate_up[expert], problem.down[expert]
-    first_scales = _scales_by_row(problem.scales.gate_up, expert, down.shape[1])
-    second_scales = _scales_by_row(problem.scales.down, expert, down.shape[0])
-    inner = _activate(_linear(rows, gate_up, first_bias, first_scales), problem.activation)
-    if down.dtype == FP8:
-        inner = _through_fp8(inner)
-    return _linear(inner, down, second_bias, second_scales)
+    scales = _scales_by_row(format, w.down_scales, hidden)
+    return _linear(_as_operand(activated, format), format, w.down, w.down_bias, scales)
 
 
 def _widened_rows(problem: Problem, part: slice, dtype: torch.dtype) -> Tensor:
-    rows, scales = problem.x[part], problem.scales.x
+    rows, scales = problem.x[part], problem.x_scales
     if scales is not None:
         return dequantize(rows, scales[part], torch.empty_like(rows, dtype=dtype))
-    return _through_fp8(rows.to(dtype)) if problem.down.dtype == FP8 else rows.to(dtype)
+    return _as_operand(rows.to(dtype), problem.weights.format)
 
 
 def run(problem: Problem) -> None:

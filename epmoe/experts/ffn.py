@@ -1,33 +1,40 @@
 """`expert_ffn`: check a call and hand it to the kernel that serves it."""
 
+import importlib
+
 import torch
 from torch import Tensor
 
 from epmoe import jit
-from epmoe.config import FP8
-from epmoe.errors import InputError
+from epmoe.checks import ID_DTYPES, check_computable, check_dense, check_tensor, count_argument
+from epmoe.config import FLOAT_DTYPES, FP8, MAX_EXPERTS, fp8_groups
+from epmoe.errors import ConfigError, InputError
 from epmoe.experts import cpu
 from epmoe.experts.problem import (
+    MAX_ROWS,
+    MAX_SPLIT_K,
+    TILE_ORDERS,
     Problem,
-    Scales,
-    check_inputs,
-    check_options,
-    check_out,
-    check_scales,
-    result_dtype,
+    Weights,
+    check_weights,
 )
-from epmoe.experts.sm90 import launch as hopper
+from epmoe.experts.sm90 import launch as sm90
+from epmoe.formats import format_of
 from epmoe.labels import labelled
 
 
-def kernel_name(device: torch.device, dtype: torch.dtype) -> str:
-    """What serves `expert_ffn` for weights of this dtype. Shapes play no part."""
+def kernel_family(device: torch.device, dtype: torch.dtype) -> str:
+    """What serves weights of this dtype. Shapes play no part."""
     if device.type == "cpu":
         return "cpu"
-    family = (
-        "hopper" if dtype != torch.float32 and jit.architecture(device) == "sm_90a" else "triton"
-    )
-    return f"{family}_fp8" if dtype == FP8 else family
+    return "hopper" if dtype != torch.float32 and jit.architecture(device) == "sm_90a" else "triton"
+
+
+def kernel_name(device: torch.device, dtype: torch.dtype) -> str:
+    """The family and, on a GPU, the weight format."""
+    family = kernel_family(device, dtype)
+    format = format_of(torch.empty(0, 0, dtype=dtype, device="meta"))
+    return family if family == "cpu" else family + format.suffix
 
 
 @labelled
@@ -75,62 +82,96 @@ def expert_ffn(
     Returns:
         `out`, or a new `[A, H]` tensor whose rows after the last expert's hold anything.
     """
-    check_options(activation, tile_order, split_k)
-    dtype = result_dtype(x, out)
-    check_inputs(x, counts, gate_up, down, activation, gate_up_bias, down_bias, dtype)
-    all_scales = Scales(scales, gate_up_scales, down_scales)
-    if down.dtype == FP8 or any(given is not None for given in all_scales):
-        check_scales(x, down, activation, all_scales)
-        if split_k not in (None, 1):
-            raise InputError(f"with FP8 weights split_k must be 1 or None, got {split_k}")
+    weights = Weights(gate_up, down, gate_up_bias, down_bias, gate_up_scales, down_scales)
+    dtype = _result_dtype(x, out)
+    check_weights(weights, activation, (dtype,), InputError)
+    _check_rows(x, counts, scales, weights)
+    if tile_order is not None and tile_order not in tuple(TILE_ORDERS):
+        raise InputError(f"tile_order must be one of {tuple(TILE_ORDERS)}, got {tile_order!r}")
+    format = weights.format
+    if split_k is not None:
+        split_k = count_argument("split_k", split_k, MAX_SPLIT_K)
+        if split_k > 1 and not format.mainloop.splits_k:
+            raise InputError(f"with {format.name} weights split_k must be 1 or None, got {split_k}")
     if not x.is_contiguous() or (x.is_cuda and x.data_ptr() % 16):
         x = x.clone(memory_format=torch.contiguous_format)
     counts = counts.contiguous()
+    inputs = {n: t for n, t in (*weights._asdict().items(), ("scales", scales)) if t is not None}
+    _check_placed(inputs, x)
     if out is None:
         out = torch.empty_like(x, dtype=dtype)
     else:
-        check_out(
-            out,
-            x,
-            dtype,
-            counts=counts,
-            gate_up=gate_up,
-            down=down,
-            gate_up_bias=gate_up_bias,
-            down_bias=down_bias,
-            scales=scales,
-            gate_up_scales=gate_up_scales,
-            down_scales=down_scales,
-        )
+        _check_out(out, x, dtype, inputs | {"counts": counts})
     if not x.shape[0] or not counts.shape[0]:
         return out
     if counts.dtype == torch.int64:
         counts = counts.clamp(0, x.shape[0]).int()
     problem = Problem(
-        x,
-        counts,
-        gate_up,
-        down,
-        out,
-        activation,
-        gate_up_bias,
-        down_bias,
-        bool(batch_invariant),
-        tile_order,
-        split_k,
-        all_scales,
+        x, counts, weights, out, activation, scales, bool(batch_invariant), tile_order, split_k
     )
-    kernel = kernel_name(x.device, down.dtype)
-    if kernel == "cpu":
+    family = kernel_family(x.device, down.dtype)
+    if family == "cpu":
         cpu.run(problem)
-    elif kernel in ("hopper", "hopper_fp8"):
-        hopper.run(problem)
-    elif kernel == "triton":
-        from epmoe.experts.triton import gemm  # imports Triton
-
-        gemm.run(problem)
+    elif family == "hopper":
+        sm90.run(problem)
+    elif format.triton is None:
+        raise ConfigError(f"{format.name} weights need a Hopper GPU or the CPU, got {x.device}")
     else:
-        from epmoe.experts.triton import gemm_fp8
-
-        gemm_fp8.run(problem)
+        importlib.import_module(f"epmoe.experts.triton.{format.triton}").run(problem)
     return out
+
+
+def _result_dtype(x: Tensor, out: Tensor | None) -> torch.dtype:
+    """That of `x`. FP8 rows give that of `out`, or else bf16."""
+    check_tensor("x", x, "A, H", None, (*FLOAT_DTYPES, FP8))
+    check_computable("x", x)
+    if x.dtype != FP8:
+        return x.dtype
+    if out is None:
+        return torch.bfloat16
+    check_tensor("out", out, "A, H", None, FLOAT_DTYPES)
+    return out.dtype
+
+
+def _check_rows(x: Tensor, counts: Tensor, scales: Tensor | None, weights: Weights) -> None:
+    experts, hidden, _ = weights.sizes
+    rows, _ = check_tensor("x", x, "A, H", (None, hidden))
+    if rows > MAX_ROWS:
+        raise InputError(f"x may have at most {MAX_ROWS} rows, got {rows}")
+    if experts > MAX_EXPERTS:
+        raise InputError(f"down may hold at most {MAX_EXPERTS} experts, got {experts}")
+    check_tensor("counts", counts, "L", (experts,), ID_DTYPES, x.device)
+    if x.dtype != FP8:
+        if scales is not None:
+            raise InputError(f"scales were given, but x is {x.dtype}, not {FP8}")
+    elif weights.format.quantize != "fp8":
+        raise InputError(f"x is {FP8}, which {weights.down.dtype} weights cannot multiply")
+    elif scales is None:
+        raise InputError(f"x is {FP8}, so scales must be given")
+    else:
+        shape = rows, fp8_groups(hidden)
+        check_tensor("scales", scales, "A, ceil(H/128)", shape, (torch.float32,))
+
+
+def _check_placed(tensors: dict[str, Tensor], x: Tensor) -> None:
+    """For those that the kernels read or write where they lie."""
+    device = x.device
+    for name, tensor in tensors.items():
+        check_tensor(name, tensor, "...", None, None, device)
+        check_dense(name, tensor, 1 if x.is_cpu else 4 if name.endswith("scales") else 16)
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    a, b = first.data_ptr(), second.data_ptr()
+    return max(a, b) < min(a + first.nbytes, b + second.nbytes)
+
+
+def _check_out(out: Tensor, x: Tensor, dtype: torch.dtype, others: dict[str, Tensor]) -> None:
+    """`x` and the `others` are contiguous."""
+    check_tensor("out", out, "A, H", x.shape, (dtype,))
+    _check_placed({"out": out}, x)
+    if (out.data_ptr() != x.data_ptr() or dtype != x.dtype) and _overlap(out, x):
+        raise InputError("out overlaps a part of x; it must be x itself or lie apart from it")
+    for name, tensor in others.items():
+        if _overlap(out, tensor):
+            raise InputError(f"out overlaps {name}")

@@ -1,41 +1,58 @@
 """NVRTC, behind a disk cache that concurrent ranks share."""
 
+import ctypes
 import functools
 import hashlib
 import os
+import re
 import tempfile
 import warnings
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from epmoe.errors import ConfigError, Error
+from epmoe.jit.structs import SCALARS, Struct, layout_assertions
 
 INCLUDE = Path(__file__).parent / "include"
 _PACKAGE = Path(__file__).parents[1]
 _STANDARD = "c++20"
+
+Constants = dict[str, int | str]
 
 
 @dataclass(frozen=True)
 class KernelSource:
     """One `extern "C"` kernel of a `.cu` file.
 
-    `constants` become macros. `parameters` has one `struct` format for each kernel parameter.
+    Each of `constants` becomes the macro JIT_<name>, from which the source declares a constant.
+    `structs` are those that the host fills in or reads, the kernel's parameters among them.
     """
 
     path: Path
     entry: str
-    constants: Mapping[str, int | str]
-    parameters: tuple[str, ...]
+    constants: Constants
+    structs: tuple[Struct, ...] = ()
 
     def text(self) -> str:
-        macros = (
-            f"#define {name} {value if isinstance(value, str) else int(value)}\n"
+        lines = [
+            f"#define JIT_{name} {value if isinstance(value, str) else int(value)}"
             for name, value in sorted(self.constants.items())
-        )
-        return f'{"".join(macros)}#line 1 "{self.path.name}"\n{self.path.read_text()}'
+        ]
+        lines += [f'#line 1 "{self.path.name}"', self.path.read_text()]
+        lines += [line for struct in self.structs for line in layout_assertions(struct)]
+        return "\n".join(lines)
+
+    def parameters(self) -> list[str]:
+        """A `struct` format for each parameter in the kernel's signature."""
+        (signature,) = re.findall(rf"\s{self.entry}\(([^)]*)\) {{", self.path.read_text())
+        formats = {name: kind._type_ for name, kind in SCALARS.items()}
+        formats |= {s.__name__.rpartition("::")[2]: f"{ctypes.sizeof(s)}s" for s in self.structs}
+        return [
+            "P" if "*" in parameter else formats[parameter.split()[-2]]
+            for parameter in signature.split(",")
+        ]
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -60,12 +77,13 @@ def _compiler_version() -> str:
         ) from error
 
 
-def _run_nvrtc(source: KernelSource, arch: str, target: str) -> bytes:
+def _run_nvrtc(source: KernelSource, arch: str, target: str, *options: str) -> bytes:
     """The "PTX" or the "CUBIN". The bindings give both with no driver; cuda.core does not."""
     _compiler_version()
     from cuda.bindings import nvrtc
 
-    flags = [f"-arch={arch}", f"-std={_STANDARD}", f"-I{INCLUDE}", f"-I{source.path.parent}"]
+    flags = [f"-arch={arch}", f"-std={_STANDARD}", *options]
+    flags += [f"-I{folder}" for folder in (source.path.parent, INCLUDE, _PACKAGE)]
     name = source.path.name
     _, program = nvrtc.nvrtcCreateProgram(source.text().encode(), name.encode(), 0, [], [])
 
@@ -84,7 +102,8 @@ def _run_nvrtc(source: KernelSource, arch: str, target: str) -> bytes:
 
 
 def compile_ptx(source: KernelSource, arch: str) -> str:
-    return _run_nvrtc(source, arch, "PTX").rstrip(b"\0").decode()
+    """With the source line of each instruction."""
+    return _run_nvrtc(source, arch, "PTX", "-lineinfo").rstrip(b"\0").decode()
 
 
 @functools.cache

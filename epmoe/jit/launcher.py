@@ -31,6 +31,25 @@ def checked(result: tuple[Any, ...], action: str) -> Any:
 
 
 @functools.cache
+def _retained_context(index: int) -> Any:
+    return checked(driver().cuDevicePrimaryCtxRetain(index), f"open GPU {index}")
+
+
+@contextlib.contextmanager
+def primary_context(index: int) -> Iterator[None]:
+    """Makes PyTorch's context on this GPU the current one, for driver calls."""
+    checked(driver().cuCtxPushCurrent(_retained_context(index)), f"select GPU {index}")
+    try:
+        yield
+    finally:
+        driver().cuCtxPopCurrent()
+
+
+def address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+@functools.cache
 def architecture(device: torch.device) -> str:
     major, minor = torch.cuda.get_device_capability(device)
     if major < 8:
@@ -75,11 +94,10 @@ class Kernel:
     def __init__(self, source: KernelSource, cubin: bytes, device: torch.device) -> None:
         cuda = driver()
         self.name = source.entry
-        self._parameters = source.parameters
+        self._parameters = source.parameters()
         self._index = device.index
-        self._can_overlap = torch.cuda.get_device_capability(device) >= (9, 0)
-        self._context = checked(cuda.cuDevicePrimaryCtxRetain(self._index), f"open {device}")
-        with self._own_context():
+        self._has_pdl = torch.cuda.get_device_capability(device) >= (9, 0)
+        with primary_context(self._index):
             module = checked(cuda.cuModuleLoadData(cubin), f"load {source.path.name}")
             self._function = checked(
                 cuda.cuModuleGetFunction(module, self.name.encode()), f"find {self.name}"
@@ -88,23 +106,15 @@ class Kernel:
         self._bound = functools.lru_cache(maxsize=256)(self.bind)
         self._lock = threading.Lock()
 
-    @contextlib.contextmanager
-    def _own_context(self) -> Iterator[None]:
-        checked(driver().cuCtxPushCurrent(self._context), f"select GPU {self._index}")
-        try:
-            yield
-        finally:
-            driver().cuCtxPopCurrent()
-
     def _allow_shared(self, size: int) -> None:
         limit = driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        with self._own_context():
+        with primary_context(self._index):
             result = driver().cuFuncSetAttribute(self._function, limit, size)
         checked(result, f"give {self.name} {size} bytes of shared memory")
         self._shared_limit = size
 
-    def bind(self, blocks: int, threads: int, shared: int = 0, cluster: int = 1) -> Launcher:
-        """`launch` for one grid, as a function of (overlap, *arguments). Not thread-safe."""
+    def bind(self, ctas: int, threads: int, shared: int = 0, cluster: int = 1) -> Launcher:
+        """`launch` for one grid, as a function of (pdl, *arguments). Not thread-safe."""
         if shared > self._shared_limit:
             self._allow_shared(shared)
         # "0P" aligns the next parameter to 8 bytes.
@@ -112,10 +122,10 @@ class Kernel:
         offsets = list(itertools.accumulate(map(struct.calcsize, formats), initial=_SHAPE.size))
         buffer = ctypes.create_string_buffer(offsets[-1] + 2 * _ATTRIBUTE.size)
         start = ctypes.addressof(buffer)
-        _SHAPE.pack_into(buffer, 0, blocks, 1, 1, threads, 1, 1, shared)
-        # The driver reads as many attributes as it is told to, so overlap's comes last.
+        _SHAPE.pack_into(buffer, 0, ctas, 1, 1, threads, 1, 1, shared)
+        # The driver reads as many attributes as it is told to, so PDL's comes last.
         settings = [(_CLUSTER_DIMENSION, cluster, 1, 1)] if cluster > 1 else []
-        counts = (len(settings), len(settings) + self._can_overlap)
+        counts = (len(settings), len(settings) + self._has_pdl)
         for i, setting in enumerate([*settings, (_PROGRAMMATIC_LAUNCH, 1, 0, 0)]):
             _ATTRIBUTE.pack_into(buffer, offsets[-1] + i * _ATTRIBUTE.size, *setting)
         attributes = start + offsets[-1]
@@ -129,31 +139,31 @@ class Kernel:
             torch._C._cuda_getDevice,
         )
 
-        def launch(overlap: bool, *arguments: int | float | bytes) -> None:
-            pack(current_stream(index), attributes, counts[overlap], *arguments)
+        def launch(pdl: bool, *arguments: int | float | bytes) -> None:
+            pack(current_stream(index), attributes, counts[pdl], *arguments)
             # A first try fails where the thread has no context yet.
             if current_device() != index or call():
-                with self._own_context():
+                with primary_context(self._index):
                     checked((driver().CUresult(call()),), f"launch {self.name}")
 
         return launch
 
     def launch(
         self,
-        blocks: int,
+        ctas: int,
         threads: int,
         *arguments: int | float | bytes,
         shared: int = 0,
-        overlap: bool = False,
+        pdl: bool = False,
         cluster: int = 1,
     ) -> None:
         """Queue the kernel. Pointers are ints; `shared` is dynamic shared memory, in bytes.
 
-        `overlap` asks for programmatic dependent launch, where the GPU has it: the kernel may
-        start before the previous one ends, so it must call `wait_for_previous_kernel()`.
+        `pdl` asks for programmatic dependent launch, where the GPU has it: the kernel may
+        start before the previous one ends, so it must call `pdl_wait()`.
         """
         with self._lock:
-            self._bound(blocks, threads, shared, cluster)(overlap, *arguments)
+            self._bound(ctas, threads, shared, cluster)(pdl, *arguments)
 
 
 _loaded: dict[tuple[object, ...], Kernel] = {}

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from epmoe.config import FP8
+from epmoe.checks import check_tensor
 from epmoe.errors import ConfigError, InputError
 from epmoe.exchange import Exchange
+from epmoe.formats import storage_dtypes
 from epmoe.layer.fused_sm90.launch import FusedRound, fusion_obstacle
 from epmoe.layer.parts import Experts, Router, SharedExperts
 from epmoe.layer.rounds import RoundAgreement, run_rounds
@@ -169,23 +170,16 @@ class MoELayer(nn.Module):
     def _check_call(self, x: Tensor, active: Tensor | None) -> None:
         """Refuse before the first round, so that the call can be made again."""
         config = self._config
-        _check_tensor("x", x, config.dtype, self._device)
+        check_tensor("x", x, "..., T, H", None, (config.dtype,), self._device)
         if x.dim() < 2 or x.shape[-1] != config.hidden:
             raise InputError(f"x must have shape [..., T, {config.hidden}], got {list(x.shape)}")
         if active is not None:
-            _check_tensor("active", active, torch.bool, self._device)
+            check_tensor("active", active, "..., T", None, (torch.bool,), self._device)
             shapes = [*x.shape[:-1]], [*x.shape[:-1], config.top_k]
             if list(active.shape) not in shapes:
                 raise InputError(
                     f"active must have shape {shapes[0]} or {shapes[1]}, got {list(active.shape)}"
                 )
-
-
-def _check_tensor(name: str, value: Tensor, dtype: torch.dtype, device: torch.device) -> None:
-    if not isinstance(value, Tensor):
-        raise InputError(f"{name} must be a tensor, got {type(value).__name__}")
-    if value.dtype != dtype or value.device != device:
-        raise InputError(f"{name} must be {dtype} on {device}, got {value.dtype} on {value.device}")
 
 
 def _check_parts(
@@ -208,19 +202,24 @@ def _check_parts(
     for name, part, kind, main, count in parts:
         if not isinstance(part, kind) or (kind is Experts and isinstance(part, SharedExperts)):
             raise ConfigError(f"{name} must be an epmoe.{kind.__name__}, got {type(part).__name__}")
+        if isinstance(part, Experts):
+            check_tensor(
+                f"{name}.down", part.down, "L, H, I", None, storage_dtypes(), error=ConfigError
+            )
         if (found := part.get_parameter(main).shape[:2]) != (count, config.hidden):
             raise ConfigError(
                 f"{name} has {found[0]} experts of hidden size {found[1]}, "
                 f"but the exchange needs {count} of {config.hidden} on this rank"
             )
+        # Those that the experts' kernel reads in the model's dtype. The others have their own.
+        typed = {"gate_up_bias", "down_bias"}
+        if isinstance(part, Experts) and part._weights.format.is_plain:
+            typed |= {"gate_up", "down"}
         for field, tensor in part.named_parameters():
-            has_own_dtype = tensor.dtype == FP8 or field == "gate" or field.endswith("_scales")
-            dtype = tensor.dtype if kind is Router or has_own_dtype else config.dtype
-            if tensor.dtype != dtype or tensor.device != exchange.device:
-                raise ConfigError(
-                    f"{name}.{field} must be {dtype} on {exchange.device}, "
-                    f"got {tensor.dtype} on {tensor.device}"
-                )
+            dtypes = (config.dtype,) if field in typed else None
+            check_tensor(
+                f"{name}.{field}", tensor, "...", None, dtypes, exchange.device, ConfigError
+            )
     try:
         route(torch.zeros(1, config.num_experts, device="cpu"), config.top_k, **router._options)
     except InputError as error:

@@ -5,45 +5,30 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from epmoe.config import FLOAT_DTYPES, FP8
+from epmoe.checks import Shape, check_tensor
+from epmoe.config import FLOAT_DTYPES
 from epmoe.errors import ConfigError
 from epmoe.exchange import Dispatched
 from epmoe.experts import expert_ffn
-from epmoe.experts.problem import ACTIVATIONS, is_gated, scale_axes, size_multiple
+from epmoe.experts.problem import Weights, check_weights
 from epmoe.quantization import dequantize
 from epmoe.routing import route
 from epmoe.routing.logits import project
 
 
-def _parameter(
-    name: str, tensor: Any, dtypes: tuple[torch.dtype, ...] = FLOAT_DTYPES, /, **axes: int | None
-) -> nn.Parameter:
-    """`tensor` as a frozen parameter, not copied if contiguous. An axis of None has any size."""
-    if not isinstance(tensor, Tensor) or tensor.dtype not in dtypes:
-        found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
-        raise ConfigError(f"{name} must be a tensor of one of {dtypes}, got {found}")
-    if tensor.dim() != len(axes) or any(
-        size not in (None, found) for size, found in zip(axes.values(), tensor.shape, strict=True)
-    ):
-        wanted = ", ".join(a if size is None else f"{a}={size}" for a, size in axes.items())
-        raise ConfigError(f"{name} must have shape [{wanted}], got {list(tensor.shape)}")
+def _frozen(tensor: Tensor) -> nn.Parameter:
+    """Not copied if it is contiguous."""
     tensor = tensor.detach().contiguous()
     if tensor.storage_offset() * tensor.itemsize % 16:
         tensor = tensor.clone()  # kernels load 16 bytes at a time
     return nn.Parameter(tensor, requires_grad=False)
 
 
-def _optional(name: str, tensor: Any, **axes: int | None) -> nn.Parameter | None:
-    return None if tensor is None else _parameter(name, tensor, **axes)
-
-
-def _scales(name: str, scales: Any, weights: Tensor, axes: dict[str, int]) -> nn.Parameter | None:
-    """The scales of the weights `name`, which have some if and only if they are FP8."""
-    if weights.dtype == FP8:
-        return _parameter(f"{name}_scales, for FP8 weights,", scales, (torch.float32,), **axes)
-    if scales is not None:
-        raise ConfigError(f"{name}_scales were given, but {name} is {weights.dtype}, not {FP8}")
-    return None
+def _optional(name: str, tensor: Tensor | None, axes: str, shape: Shape) -> nn.Parameter | None:
+    if tensor is None:
+        return None
+    check_tensor(name, tensor, axes, shape, FLOAT_DTYPES, error=ConfigError)
+    return _frozen(tensor)
 
 
 class Router(nn.Module):
@@ -65,9 +50,10 @@ class Router(nn.Module):
         scale: float = 1.0,
     ) -> None:
         super().__init__()
-        self.weight = _parameter("the router's weight", weight, E=None, H=None)
-        self.logit_bias = _optional("logit_bias", logit_bias, E=len(weight))
-        self.bias = _optional("bias", bias, E=len(weight))
+        check_tensor("the router's weight", weight, "E, H", None, FLOAT_DTYPES, error=ConfigError)
+        self.weight = _frozen(weight)
+        self.logit_bias = _optional("logit_bias", logit_bias, "E", (len(weight),))
+        self.bias = _optional("bias", bias, "E", (len(weight),))
         self._options: dict[str, Any] = {
             "scoring": scoring,
             "renormalize": renormalize,
@@ -103,25 +89,17 @@ class Experts(nn.Module):
         down_scales: Tensor | None = None,
     ) -> None:
         super().__init__()
-        if activation not in ACTIVATIONS:
-            raise ConfigError(f"activation must be one of {ACTIVATIONS}, got {activation!r}")
+        weights = Weights(gate_up, down, gate_up_bias, down_bias, gate_up_scales, down_scales)
+        check_weights(weights, activation, FLOAT_DTYPES, ConfigError)
         self.activation = activation
-        self.down = _parameter("down", down, (*FLOAT_DTYPES, FP8), L=None, H=None, I=None)
-        count, hidden, inner = down.shape
-        multiple = size_multiple(down.dtype)
-        for axis, size in (("H, the middle", hidden), ("I, the last", inner)):
-            if not size or size % multiple:
-                raise ConfigError(
-                    f"{axis} axis of down, must be a multiple of {multiple}, got {size}"
-                )
-        width = {"2I": 2 * inner} if is_gated(activation) else {"I": inner}
-        dtypes = (FP8,) if down.dtype == FP8 else FLOAT_DTYPES
-        self.gate_up = _parameter("gate_up", gate_up, dtypes, L=count, **width, H=hidden)
-        self.gate_up_bias = _optional("gate_up_bias", gate_up_bias, L=count, **width)
-        self.down_bias = _optional("down_bias", down_bias, L=count, H=hidden)
-        first_axes, second_axes = scale_axes(down, activation)
-        self.gate_up_scales = _scales("gate_up", gate_up_scales, gate_up, first_axes)
-        self.down_scales = _scales("down", down_scales, down, second_axes)
+        self.down, self.gate_up = _frozen(down), _frozen(gate_up)
+        self.gate_up_bias, self.down_bias, self.gate_up_scales, self.down_scales = (
+            None if tensor is None else _frozen(tensor) for tensor in weights[2:]
+        )
+
+    @property
+    def _weights(self) -> Weights:
+        return Weights._make(getattr(self, name) for name in Weights._fields)
 
     def _serve_received(self, got: Dispatched, dtype: torch.dtype, batch_invariant: bool) -> Tensor:
         """`y` for the rows of a dispatch, written over them unless they are quantised."""
@@ -129,7 +107,7 @@ class Experts(nn.Module):
         if got.scales is None:
             return self._run(rows, counts, out=rows, batch_invariant=batch_invariant)
         y = torch.empty_like(rows, dtype=dtype)
-        if rows.dtype == self.down.dtype:
+        if rows.dtype == self._weights.format.operand_dtype(dtype):
             return self._run(
                 rows, counts, out=y, scales=got.scales, batch_invariant=batch_invariant
             )
@@ -138,18 +116,8 @@ class Experts(nn.Module):
         return self._run(y, counts, out=y, batch_invariant=batch_invariant)
 
     def _run(self, rows: Tensor, counts: Tensor, **options: Any) -> Tensor:
-        return expert_ffn(
-            rows,
-            counts,
-            self.gate_up,
-            self.down,
-            activation=self.activation,
-            gate_up_bias=self.gate_up_bias,
-            down_bias=self.down_bias,
-            gate_up_scales=self.gate_up_scales,
-            down_scales=self.down_scales,
-            **options,
-        )
+        weights = self._weights._asdict()
+        return expert_ffn(rows, counts, activation=self.activation, **weights, **options)
 
 
 class SharedExperts(Experts):
@@ -179,7 +147,7 @@ class SharedExperts(Experts):
             gate_up_scales=gate_up_scales,
             down_scales=down_scales,
         )
-        self.gate = _optional("gate", gate, S=len(down), H=down.shape[1])
+        self.gate = _optional("gate", gate, "S, H", down.shape[:2])
 
     def _gates(self, x: Tensor, batch_invariant: bool) -> Tensor | None:
         """`[S, T]` fp32."""

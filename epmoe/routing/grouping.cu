@@ -3,23 +3,27 @@
 // small input itself, whole, and for a large one adds up the table that count_tiles made. So no
 // block waits for another, and atomics only count: they never decide an order.
 //
-// Constants: EXPERTS, THREADS and the type ID.
+// Constants: EXPERTS, THREADS and the type Id.
 #include "ptx.cuh"
+
+using Id = JIT_ID;
+constexpr int EXPERTS = JIT_EXPERTS;
+constexpr int THREADS = JIT_THREADS;
 
 constexpr int WARPS = THREADS / 32;
 constexpr int THREAD_EXPERTS = (EXPERTS + THREADS - 1) / THREADS;
 constexpr u32 SKIPPED = EXPERTS;  // the bin of ids that are out of range, and of padding
 constexpr int BINS = EXPERTS + 1;
 
-DEVICE ID load_id(const ID* ids, u32 pair, u32 end) { return pair < end ? ids[pair] : -1; }
+DEVICE Id load_id(const Id* ids, u32 pair, u32 end) { return pair < end ? ids[pair] : -1; }
 
-DEVICE u32 bin_of(ID id) { return id >= 0 && id < EXPERTS ? u32(id) : SKIPPED; }
+DEVICE u32 bin_of(Id id) { return id >= 0 && id < EXPERTS ? u32(id) : SKIPPED; }
 
 // Calls visit(pair, expert) for the valid pairs of a range, with several loads in flight.
-template <class Visit> DEVICE void for_each_pair(const ID* ids, u32 begin, u32 end, Visit visit) {
+template <class Visit> DEVICE void for_each_pair(const Id* ids, u32 begin, u32 end, Visit visit) {
   constexpr int BATCH = 8;
   for (u32 first = begin + threadIdx.x; first < end; first += BATCH * THREADS) {
-    ID batch[BATCH];
+    Id batch[BATCH];
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) batch[i] = load_id(ids, first + i * THREADS, end);
 #pragma unroll
@@ -30,12 +34,12 @@ template <class Visit> DEVICE void for_each_pair(const ID* ids, u32 begin, u32 e
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-count_tiles(const ID* ids, u32 pairs, u32 tile_size, u32* table) {
+count_tiles(const Id* ids, u32 pairs, u32 tile_size, u32* table) {
   __shared__ u32 counts[EXPERTS];
   for (u32 e = threadIdx.x; e < EXPERTS; e += THREADS) counts[e] = 0;
   __syncthreads();
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_launch_dependents();
   const u32 begin = blockIdx.x * tile_size, end = min(begin + tile_size, pairs);
   for_each_pair(ids, begin, end, [&](u32, u32 expert) { atomicAdd(&counts[expert], 1u); });
   __syncthreads();
@@ -135,7 +139,7 @@ DEVICE u32 lanes_alike(u32 bin) {
 
 // `table` is null where the blocks count for themselves. `tile_size` is a multiple of THREADS.
 extern "C" __global__ void __launch_bounds__(THREADS)
-place_pairs(const ID* ids, u32 pairs, u32 tile_size, const u32* table, u32* counts, u32* offsets,
+place_pairs(const Id* ids, u32 pairs, u32 tile_size, const u32* table, u32* counts, u32* offsets,
             int* slots) {
   __shared__ Tally tally;
   const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
@@ -145,10 +149,10 @@ place_pairs(const ID* ids, u32 pairs, u32 tile_size, const u32* table, u32* coun
     tally.earlier[e] = tally.later[e] = 0;
   }
   __syncthreads();
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_launch_dependents();
 
-  ID id = load_id(ids, begin + threadIdx.x, end);
+  Id id = load_id(ids, begin + threadIdx.x, end);
   if (table) {
     add_up_table(table, tally);
   } else {

@@ -7,16 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from epmoe.checks import ID_DTYPES, check_computable, check_tensor, count_argument
 from epmoe.config import MAX_EXPERTS
-from epmoe.jit import Kernel, KernelSource, load_kernels
+from epmoe.jit import Constants, Kernel, KernelSource, load_kernels
 from epmoe.labels import labelled
-from epmoe.routing.checks import check_pairs, check_tensor, checked_integer
+from epmoe.routing.selection import check_pairs
 
 _ID_TYPES = {torch.int32: "int", torch.int64: "i64"}
-_ID_DTYPES = tuple(_ID_TYPES)
 _THREADS = 512
-_MAX_TILES = 64  # every block reads every tile's counts, so their number must stay bounded
-_MAX_RECOUNTED_PAIRS = 8192  # up to here, each block counting all pairs beats a second launch
+_MAX_TILES = 64  # every CTA reads every tile's counts, so their number must stay bounded
+_MAX_RECOUNTED_PAIRS = 8192  # up to here, each CTA counting all pairs beats a second launch
 
 
 @labelled
@@ -28,9 +28,9 @@ def group_by_expert(ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tens
     ascending. Id -1 is skipped, and so is any other outside [0, E): an error would have to wait
     for the GPU. The slots past `offsets[E]` hold -1.
     """
-    check_tensor("ids", ids, 2, _ID_DTYPES)
-    check_pairs(*ids.shape)
-    experts = checked_integer("num_experts", num_experts, MAX_EXPERTS)
+    check_pairs(*check_tensor("ids", ids, "T, K", None, ID_DTYPES))
+    check_computable("ids", ids)
+    experts = count_argument("num_experts", num_experts, MAX_EXPERTS)
     return (_group_on_gpu if ids.is_cuda else _group_on_cpu)(ids.contiguous(), experts)
 
 
@@ -44,15 +44,12 @@ def _group_on_cpu(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
 
 def _sources(experts: int, dtype: torch.dtype) -> list[KernelSource]:
     path = Path(__file__).with_suffix(".cu")
-    constants: dict[str, int | str] = {
+    constants: Constants = {
         "EXPERTS": experts,
         "ID": _ID_TYPES[dtype],
         "THREADS": _THREADS,
     }
-    return [
-        KernelSource(path, "count_tiles", constants, ("P", "I", "I", "P")),
-        KernelSource(path, "place_pairs", constants, ("P", "I", "I", "P", "P", "P", "P")),
-    ]
+    return [KernelSource(path, entry, constants) for entry in ("count_tiles", "place_pairs")]
 
 
 @functools.cache
@@ -73,9 +70,9 @@ def _group_on_gpu(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     if pairs > _MAX_RECOUNTED_PAIRS:
         table = counts.new_empty(tiles, experts)
         table_address = table.data_ptr()
-        count_tiles.launch(tiles, _THREADS, *tiling, table_address, overlap=True)
+        count_tiles.launch(tiles, _THREADS, *tiling, table_address, pdl=True)
     results = counts.data_ptr(), offsets.data_ptr(), slots.data_ptr()
-    place_pairs.launch(tiles, _THREADS, *tiling, table_address, *results, overlap=True)
+    place_pairs.launch(tiles, _THREADS, *tiling, table_address, *results, pdl=True)
     return counts, offsets, slots
 
 

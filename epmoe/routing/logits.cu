@@ -1,20 +1,29 @@
-// The router's GEMM for a few tokens. A block takes 16 tokens and 8 experts, and its warps divide
-// the sum. Unlike a BLAS kernel, it overlaps its launch with the kernels before and after it.
-#include "ptx.cuh"
+// The router's GEMM for a few tokens. A CTA takes 16 tokens and 8 experts, and its warps split K.
+// Unlike a BLAS kernel, it takes part in PDL with the kernels before and after it.
+#include "values.cuh"
+
+using Value = JIT_VALUE;  // bf16 or fp16, of x and of the weight
+constexpr u32 EXPERTS = JIT_EXPERTS;
+constexpr int HIDDEN = JIT_HIDDEN;
+constexpr int THREADS = JIT_THREADS;
 
 constexpr u32 WARPS = THREADS / 32, VECTORS = HIDDEN / 8;
 constexpr u32 STEPS = (VECTORS + 4 * WARPS - 1) / (4 * WARPS);
 
-// Any order of the summed axis will do if both operands share it, so a lane takes 16 whole bytes.
-DEVICE void multiply(float (&sums)[4], uint2 upper, uint2 lower, uint2 weights) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." PTX_TYPE "." PTX_TYPE ".f32 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+#define MMA(type)                                                                          \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                       \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                    \
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])                             \
       : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(weights.x), "r"(weights.y));
+
+// Any order along K will do if both operands share it, so a lane loads 16 contiguous bytes.
+DEVICE void mma(float (&acc)[4], uint2 upper, uint2 lower, uint2 weights) {
+  if constexpr (same_type<Value, bf16>) MMA("bf16")
+  if constexpr (same_type<Value, fp16>) MMA("f16")
 }
 
 DEVICE uint4 vector_of(const uint4* rows, u32 count, u32 row, u32 vector) {
-  return row < count && vector < VECTORS ? load_vector(rows + row * VECTORS + vector) : uint4{};
+  return row < count && vector < VECTORS ? ld_global_v4(rows + row * VECTORS + vector) : uint4{};
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
@@ -26,10 +35,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const u32 end = min(first_expert + 8, EXPERTS) * VECTORS;
   for (u32 i = first_expert * VECTORS + 8 * threadIdx.x; i < end; i += 8 * THREADS)
     asm volatile("prefetch.global.L2 [%0];" ::"l"(weight + i));
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_launch_dependents();
 
-  float sums[4] = {};
+  float acc[4] = {};
   for (u32 first = 0; first < STEPS; first += AT_ONCE) {
     uint4 upper[AT_ONCE], lower[AT_ONCE], weights[AT_ONCE];
 #pragma unroll
@@ -42,12 +51,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
     for (u32 i = 0; i < AT_ONCE; ++i) {
       const uint4 a = upper[i], b = lower[i], w = weights[i];
-      multiply(sums, {a.x, a.y}, {b.x, b.y}, {w.x, w.y});
-      multiply(sums, {a.z, a.w}, {b.z, b.w}, {w.z, w.w});
+      mma(acc, {a.x, a.y}, {b.x, b.y}, {w.x, w.y});
+      mma(acc, {a.z, a.w}, {b.z, b.w}, {w.z, w.w});
     }
   }
 #pragma unroll
-  for (u32 i = 0; i < 4; ++i) partial[warp][row + i / 2 * 8][2 * quarter + i % 2] = sums[i];
+  for (u32 i = 0; i < 4; ++i) partial[warp][row + i / 2 * 8][2 * quarter + i % 2] = acc[i];
   __syncthreads();
 
   const u32 token = first_token + threadIdx.x / 8, expert = first_expert + threadIdx.x % 8;

@@ -7,20 +7,20 @@ import torch
 from torch import Tensor
 
 from epmoe import jit
-from epmoe.exchange.arguments import is_dense
+from epmoe.checks import is_dense
 
 _FEW_TOKENS = 32  # `logits.cu` reads x again for every 8 experts, so more tokens go to a BLAS
 _THREADS = 512
 
 
 def _source(dtype: torch.dtype, experts: int, hidden: int) -> jit.KernelSource:
-    constants: dict[str, int | str] = {
-        "PTX_TYPE": '"bf16"' if dtype == torch.bfloat16 else '"f16"',
-        "EXPERTS": f"{experts}u",
+    constants: jit.Constants = {
+        "VALUE": jit.dtype_name(dtype),
+        "EXPERTS": experts,
         "HIDDEN": hidden,
         "THREADS": _THREADS,
     }
-    return jit.KernelSource(Path(__file__).with_suffix(".cu"), "project_few", constants, (*"PPPI",))
+    return jit.KernelSource(Path(__file__).with_suffix(".cu"), "project_few", constants)
 
 
 def example_sources(arch: str) -> list[jit.KernelSource]:
@@ -42,9 +42,9 @@ def _project_16_bits(x: Tensor, weight: Tensor) -> Tensor:
     if not is_dense(x):
         x = x.clone(memory_format=torch.contiguous_format)
     logits = x.new_empty((tokens, experts), dtype=torch.float32)
-    blocks = -(-tokens // 16) * -(-experts // 8)
+    ctas = -(-tokens // 16) * -(-experts // 8)
     addresses = x.data_ptr(), weight.data_ptr(), logits.data_ptr()
-    kernel.launch(blocks, _THREADS, *addresses, tokens, overlap=True)
+    kernel.launch(ctas, _THREADS, *addresses, tokens, pdl=True)
     return logits
 
 

@@ -1,10 +1,20 @@
 // A warp picks one token's experts. Each lane sorts its share of the row in registers; then, TOP_K
 // times, a warp-wide maximum finds the best of the lanes' heads and that lane moves on to its next.
-//
-// Constants: EXPERTS, TOP_K, SOFTMAX, RENORMALIZE, GROUPS, TOP_GROUPS, BIASED, the types LOGIT and
-// BIAS, GROUP_LANES (the lanes that share a group), CHUNK (the adjacent values that a lane takes)
-// with ALIGNED_VALUES (how many of those one load may fetch), and a block's MAX_WARPS.
 #include "values.cuh"
+
+using Logit = JIT_LOGIT;
+using Bias = JIT_BIAS;
+constexpr int EXPERTS = JIT_EXPERTS;
+constexpr int TOP_K = JIT_TOP_K;
+constexpr bool SOFTMAX = JIT_SOFTMAX;  // otherwise sigmoid
+constexpr bool RENORMALIZE = JIT_RENORMALIZE;
+constexpr bool BIASED = JIT_BIASED;
+constexpr int GROUPS = JIT_GROUPS;  // of experts; 1 if the model has none
+constexpr int TOP_GROUPS = JIT_TOP_GROUPS;
+constexpr int GROUP_LANES = JIT_GROUP_LANES;        // the lanes that share a group
+constexpr int CHUNK = JIT_CHUNK;                    // adjacent values that a lane takes
+constexpr int ALIGNED_VALUES = JIT_ALIGNED_VALUES;  // how many of those one load may fetch
+constexpr int MAX_WARPS = JIT_MAX_WARPS;            // of a CTA
 
 constexpr int GROUP_SIZE = EXPERTS / GROUPS;
 constexpr int GROUPS_ABREAST = 32 / GROUP_LANES;
@@ -60,7 +70,7 @@ DEVICE float from_ordered(u32 ordered) {
 // A key is an expert's merit above its reversed id, so keys are distinct and the lower id wins a
 // tie. Key 0 is out of the running. A 16-bit logit leaves room for the id in the same word.
 constexpr u32 ID_MASK = 2047;
-constexpr bool NARROW_KEYS = !BIASED && sizeof(LOGIT) == 2;
+constexpr bool NARROW_KEYS = !BIASED && sizeof(Logit) == 2;
 template <bool NARROW> struct KeyType { using type = u64; };
 template <> struct KeyType<true> { using type = u32; };
 using Key = KeyType<NARROW_KEYS>::type;
@@ -170,13 +180,13 @@ DEVICE float softmax_term(float logit, float peak) {
 }
 
 extern "C" __global__ void __launch_bounds__(32 * MAX_WARPS)
-route(const LOGIT* logits, i64 row_stride, const BIAS* bias, float* weights, int* ids,
+route(const Logit* logits, i64 row_stride, const Bias* bias, float* weights, int* ids,
       int* source_rows, u32 tokens, float scale) {
   const u32 token = blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32, lane = threadIdx.x % 32;
   const Share share{lane};
-  const LOGIT* row = logits + token * row_stride;
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  const Logit* row = logits + token * row_stride;
+  pdl_wait();
+  pdl_launch_dependents();
   if (token >= tokens) return;
 
   float values[VALUES], shifts[VALUES];

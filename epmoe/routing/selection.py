@@ -9,12 +9,13 @@ from typing import Literal, NamedTuple, overload
 import torch
 from torch import Tensor
 
+from epmoe.checks import check_computable, check_flag, check_tensor, count_argument
 from epmoe.config import FLOAT_DTYPES, MAX_EXPERTS, MAX_TOP_K
 from epmoe.errors import InputError
-from epmoe.jit import Kernel, KernelSource, dtype_name, load_kernels, sm_count
+from epmoe.jit import Constants, Kernel, KernelSource, dtype_name, load_kernels, sm_count
 from epmoe.labels import labelled
-from epmoe.routing.checks import check_pairs, check_tensor, checked_integer
 
+MAX_PAIRS = (1 << 31) - 1  # results number the (token, k) pairs in int32
 _MIN_WARPS = 4  # one for each of an SM's schedulers
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
@@ -85,31 +86,24 @@ def route(
 
     `return_source_rows` adds a third result, `source_rows[t, k] = k * T + t`.
     """
-    check_tensor("logits", logits, 2, FLOAT_DTYPES)
-    tokens, experts = logits.shape
+    tokens, experts = check_tensor("logits", logits, "T, E", None, FLOAT_DTYPES)
+    check_computable("logits", logits)
     rule = _checked_rule(experts, top_k, scoring, renormalize, groups, top_groups)
     check_pairs(tokens, rule.top_k)
     if bias is not None:
-        _check_bias(bias, logits)
+        check_tensor("bias", bias, "E", (experts,), FLOAT_DTYPES, logits.device)
+        check_computable("bias", bias)
     is_number = type(scale) is float or (isinstance(scale, Real) and not isinstance(scale, bool))
     if not is_number or not abs(scale) <= _FLOAT32_MAX:
         raise InputError(f"scale must be a number that is finite in fp32, got {scale!r}")
-    _check_flag("return_source_rows", return_source_rows)
+    check_flag("return_source_rows", return_source_rows)
     run = _route_on_gpu if logits.is_cuda else _route_on_cpu
     return run(logits, bias, rule, float(scale), return_source_rows)
 
 
-def _check_flag(name: str, value: object) -> None:
-    if not isinstance(value, bool):
-        raise InputError(f"{name} must be True or False, got {value!r}")
-
-
-def _check_bias(bias: Tensor, logits: Tensor) -> None:
-    check_tensor("bias", bias, 1, FLOAT_DTYPES)
-    if bias.shape[0] != logits.shape[1]:
-        raise InputError(f"bias must have shape [{logits.shape[1]}], got {list(bias.shape)}")
-    if bias.device != logits.device:
-        raise InputError(f"bias is on {bias.device}, but logits is on {logits.device}")
+def check_pairs(tokens: int, top_k: int) -> None:
+    if tokens * top_k > MAX_PAIRS:
+        raise InputError(f"tokens * top_k must be at most {MAX_PAIRS}, got {tokens} * {top_k}")
 
 
 def _checked_rule(
@@ -122,17 +116,17 @@ def _checked_rule(
 ) -> _Rule:
     if not 1 <= experts <= MAX_EXPERTS:
         raise InputError(f"logits must have 1 to {MAX_EXPERTS} experts, got {experts}")
-    top_k = checked_integer("top_k", top_k, MAX_TOP_K)
+    top_k = count_argument("top_k", top_k, MAX_TOP_K)
     if scoring not in ("softmax", "sigmoid"):
         raise InputError(f"scoring must be 'softmax' or 'sigmoid', got {scoring!r}")
-    _check_flag("renormalize", renormalize)
+    check_flag("renormalize", renormalize)
     if groups is None and top_groups is None:
         groups = top_groups = 1
     elif groups is None or top_groups is None:
         raise InputError(f"groups and top_groups go together, got {groups=} and {top_groups=}")
     else:
-        groups = checked_integer("groups", groups, experts)
-        top_groups = checked_integer("top_groups", top_groups, groups)
+        groups = count_argument("groups", groups, experts)
+        top_groups = count_argument("top_groups", top_groups, groups)
         if experts % groups:
             raise InputError(f"groups={groups} must divide the {experts} experts")
         if top_groups == groups:
@@ -201,7 +195,7 @@ def _source(
     share = -(-group_size // group_lanes)
     # The chunk sets the order of the softmax's sum, so it must not depend on the alignment.
     chunk = math.gcd(share, group_size, 16 // dtype.itemsize)
-    constants: dict[str, int | str] = {
+    constants: Constants = {
         **{name.upper(): value for name, value in rule._asdict().items()},
         "LOGIT": dtype_name(dtype),
         "BIASED": bias_dtype is not None,
@@ -212,8 +206,7 @@ def _source(
         # 32 warps leave a thread 64 registers, too few to sort a long share in.
         "MAX_WARPS": 32 if share * -(-rule.groups // 32) <= 12 else 8,
     }
-    parameters = ("P", "q", "P", "P", "P", "P", "I", "f")
-    return KernelSource(Path(__file__).with_suffix(".cu"), "route", constants, parameters)
+    return KernelSource(Path(__file__).with_suffix(".cu"), "route", constants)
 
 
 @functools.cache
@@ -224,7 +217,7 @@ def _kernel(
     aligned_values: int,
     device: torch.device,
 ) -> tuple[Kernel, int]:
-    """The kernel, and the most warps that a block of it may have."""
+    """The kernel, and the most warps that a CTA of it may have."""
     source = _source(rule, dtype, bias_dtype, aligned_values)
     return load_kernels([source], device)[0], int(source.constants["MAX_WARPS"])
 
@@ -247,7 +240,7 @@ def _route_on_gpu(
             bias_address, bias_dtype = bias.data_ptr(), bias.dtype
             aligned_values = math.gcd(aligned_values, bias_address // bias_dtype.itemsize)
         kernel, max_warps = _kernel(rule, dtype, bias_dtype, aligned_values, device)
-        # One block for each SM: smaller ones, launched early, crowd onto the SMs that free first.
+        # One CTA for each SM: smaller ones, launched early, crowd onto the SMs that free first.
         warps = min(max(-(-tokens // sm_count(device)), _MIN_WARPS), max_warps)
         kernel.launch(
             -(-tokens // warps),
@@ -260,7 +253,7 @@ def _route_on_gpu(
             0 if rows is None else rows.data_ptr(),
             tokens,
             scale,
-            overlap=True,
+            pdl=True,
         )
     return (weights, ids) if rows is None else (weights, ids, rows)
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from epmoe import jit
-from epmoe.experts.problem import ACTIVATIONS, TILE_ORDERS, Problem
+from epmoe.experts.problem import ACTIVATIONS, TILE_ORDERS, Problem, Weights
 from epmoe.experts.sm90.shapes import Shape
 from experts.test_ffn import NEEDS_GPU, make_case, run_checked
 
@@ -30,11 +30,9 @@ def runs_triton(test):
     return test if INTERPRETED else pytest.mark.gpu(NEEDS_GPU(test))
 
 
-def triton_ffn(out, gate_up_bias=None, down_bias=None, batch_invariant=False, **given):
+def triton_ffn(x, counts, out, activation, split_k=None, **weights):
     """expert_ffn through Triton, also where another kernel would serve the call."""
-    biases = {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
-    given = {"tile_order": None, "split_k": None} | biases | given
-    gemm.run(Problem(out=out, batch_invariant=batch_invariant, **given))
+    gemm.run(Problem(x, counts, Weights(**weights), out, activation, split_k=split_k))
     return out
 
 
@@ -110,7 +108,7 @@ def test_triton_compiles(capability, tiling):
     fixed = gemm.constants(2880, 2880, "swiglu", 16, 1, tiling)
     fixed |= {"JOIN": False, "partials": None}
     types = dict.fromkeys(("source", "weights", "biases", "target"), value) | {"counts": "*i32"}
-    types |= dict.fromkeys(("experts", "capacity", "band"), "i32")
+    types |= dict.fromkeys(("experts", "capacity", "group_m"), "i32")
     signature = {name: types.get(name, "constexpr") for name in gemm.grouped_gemm.arg_names}
     aligned = {(i,): [["tt.divisibility", 16]] for i in range(4)}
     kernel = triton.compile(
@@ -129,7 +127,7 @@ def test_hopper_visits_each_tile_once(order):
     device = torch.device("cuda", torch.cuda.current_device())
     shape = Shape(torch.bfloat16, 1288, 328, splits=(2, 3))
     path, constants = Path(__file__).with_name("ffn_tiles.cu"), shape.constants()
-    source = jit.KernelSource(path, "list_tiles", constants, tuple("PIIIIP"))
+    source = jit.KernelSource(path, "list_tiles", constants)
     counts = [4700, 0, 1, 257] + [0] * 70 + [2050, 512, 31]
     on_device = torch.tensor(counts, dtype=torch.int32, device=device)
     listed = torch.full((2000, 7), -1, dtype=torch.int32, device=device)
@@ -139,7 +137,7 @@ def test_hopper_visits_each_tile_once(order):
     tiles = [tile for tile in listed.tolist() if tile[3]]
     owners = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts)).tolist()
     for second, steps in enumerate((21, 6)):
-        columns = shape.columns()[second]
+        columns = shape.n_blocks()[second]
         visits = torch.zeros((sum(counts), columns, steps))
         starts = []
         for _, expert, top, rows, column, first, end in (t for t in tiles if t[0] == second):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from epmoe import reference
-from epmoe.experts.problem import ACTIVATIONS, Problem, Scales
+from epmoe.experts.problem import ACTIVATIONS, Problem, Weights
 from epmoe.experts.triton import gemm_fp8
 from experts.test_ffn_kernels import INTERPRETED, TRITON_DEVICE, interpret, runs_triton, triton
 from experts.test_fp8 import make_fp8_case, run_checked
@@ -13,14 +13,12 @@ DTYPE = torch.float16 if INTERPRETED else torch.bfloat16  # the interpreter lack
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, on NaN
 
 
-def triton_ffn(native, gate_up_scales, down_scales, scales=None, **given):
+def triton_ffn(native, x, counts, out, activation, scales=None, **weights):
     """With `native` false, the path for GPUs that cannot multiply FP8."""
     if native and not (INTERPRETED or gemm_fp8.multiplies_fp8(TRITON_DEVICE)):
         pytest.skip("this GPU cannot multiply FP8")
-    given = dict.fromkeys(("gate_up_bias", "down_bias", "tile_order", "split_k")) | given
-    all_scales = Scales(scales, gate_up_scales, down_scales)
-    gemm_fp8.launch(Problem(**given, batch_invariant=False, scales=all_scales), 2, native)
-    return given["out"]
+    gemm_fp8.launch(Problem(x, counts, Weights(**weights), out, activation, scales), 2, native)
+    return out
 
 
 @runs_triton
@@ -96,7 +94,7 @@ def test_the_gemm_compiles(capability, tiling, activation, instruction):
 @pytest.mark.parametrize("capability", [80, 90, 100])
 def test_the_quantiser_compiles(capability):
     pointers = {"source": "bf16", "target": "u8", "target_scales": "fp32"}
-    fixed = {"WIDTH": 2880, "EXPERT_SLOTS": 32, "TILE_ROWS": gemm_fp8.QUANTIZED_AT_ONCE}
+    fixed = {"N": 2880, "EXPERT_SLOTS": 32, "BLOCK_M": gemm_fp8.QUANTIZED_AT_ONCE}
     kernel = compiled(gemm_fp8.quantize_rows, capability, pointers, fixed, {})
     assert "div.rn.f32" in kernel.asm["ptx"]  # an approximate one would give other bits
 

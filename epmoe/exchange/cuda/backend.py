@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import os
-import struct
 import threading
 import time
 import weakref
@@ -18,24 +17,26 @@ from epmoe.config import MAX_RANKS, MoEConfig, pairs_per_token
 from epmoe.errors import Error
 from epmoe.exchange.backend import Backend, ExpertBuffers, RankBuffers
 from epmoe.exchange.cuda.plan import (
-    BAD_ID,
-    LINK_FORMAT,
-    PROGRESS,
-    STATE_WORDS,
-    WAITED,
+    CombineCall,
+    CommContext,
+    DispatchInput,
+    DispatchOutput,
     Launch,
     LayoutPlan,
+    State,
     make_plan,
+    sized_structs,
 )
 from epmoe.exchange.faults import Fault, bad_id_error, notice, peer_error
 from epmoe.exchange.window.device import DeviceWindow
-from epmoe.exchange.window.layout import FIRST_STEP, MAX_SIGNALS, WindowLayout
+from epmoe.exchange.window.layout import FIRST_EPOCH, MAX_SIGNALS, WindowLayout
 from epmoe.exchange.window.team import Team
-from epmoe.jit import architecture, compile_cubin, load_kernels, sm_count
+from epmoe.jit import address, architecture, compile_cubin, load_kernels, sm_count
 from epmoe.jit.launcher import Launcher, checked, driver, under_mps
+from epmoe.jit.structs import Struct
 from epmoe.placement import ExpertMap, map_experts
 
-# `Call` and `Halves` in step.cuh.
+# `Call` and `Halves` in signal.cuh.
 _RELEASE, _DISPATCH, _COMBINE = 0, 2, 4
 _SENDING, _RECEIVING, _BOTH, _OPEN = 1, 2, 3, 4
 _UNUSED = torch.empty(0, device="cpu")  # for an argument that a half does not read
@@ -56,13 +57,17 @@ class _Kernels:
     combine: Launcher
 
 
-def _placement_table(placed: ExpertMap) -> list[int]:
-    """`Placement` in pairs.cuh: experts per rank, then each expert's replicas."""
-    table = [len(experts) for experts in placed.experts_of_rank]
-    for replicas in placed.replicas:
-        homes = [local * MAX_RANKS + rank for rank, local in replicas]
-        table += [len(homes), *homes, *[0] * (len(placed.experts_of_rank) - len(homes))]
+def _placement_table(table: Struct, placed: ExpertMap, experts: int) -> Struct:
+    table.experts_on[:] = [len(held) for held in placed.experts_of_rank]
+    for entry, replicas in zip(table.replicas, placed.replicas[:experts], strict=True):
+        entry.count = len(replicas)
+        entry.homes[: len(replicas)] = [local * MAX_RANKS + rank for rank, local in replicas]
     return table
+
+
+def _dispatch_output(buffers: ExpertBuffers) -> bytes:
+    addresses = {name: tensor.data_ptr() for name, tensor in vars(buffers).items()}
+    return bytes(DispatchOutput(**addresses, capacity=len(buffers.expand_x)))
 
 
 def _sharers(team: Team) -> int:
@@ -73,9 +78,9 @@ def _sharers(team: Team) -> int:
 
 
 def _own_sms(device: torch.device, sharers: int) -> int:
-    """The SMs that this rank may fill with waiting blocks."""
+    """The SMs that this rank may fill with waiting CTAs."""
     if sharers > 1 and _MPS_SHARE not in os.environ:
-        # Nothing keeps one rank's blocks, and those of its next kernel, off the others' SMs.
+        # Nothing keeps one rank's CTAs, and those of its next kernel, off the others' SMs.
         return max(1, sm_count(device) // (2 * sharers))
     return sm_count(device)
 
@@ -96,7 +101,6 @@ class CudaBackend(Backend):
         sharers = _sharers(team)
         sms = min(team.gather(min(_own_sms(device, sharers), max_sms or MAX_SIGNALS)))
         self._capped = sms < sm_count(device)
-        self.profile = profile
         plan = make_plan(config, team.size, sms, profile)
 
         # Everything is loaded now: compiling in mid-round would look like silence to the peers.
@@ -109,58 +113,65 @@ class CudaBackend(Backend):
         self._window = open_window(team, self._layout.size)
         self.regions = self._layout.views(self._window.memory)
         self.rank_buffers = RankBuffers.of_window(self.regions)
-        most_shares = max(launch.blocks for launch in plan.launches())
-        self.link = team.together(lambda: self._make_link(most_shares))
+        max_chunks = max(launch.ctas for launch in plan.launches())
+        self.comm = team.together(lambda: self._make_context(max_chunks))
+        self._packed: tuple[ExpertBuffers | None, bytes] = None, b""
 
         def bind(launch: Launch) -> Launcher:
             (kernel,) = load_kernels([launch.source], device)
-            return kernel.bind(launch.blocks, launch.threads)
+            return kernel.bind(launch.ctas, launch.threads)
 
         def bind_layout(launches: LayoutPlan) -> _Kernels:
             return _Kernels(*map(bind, vars(launches).values()))
 
         self._by_expert, self._by_rank = bind_layout(plan.expert), bind_layout(plan.rank)
         self._gate = bind(plan.gate)
-        # Waiting blocks that fill the GPU could keep another exchange's sends off it. So beside
-        # another exchange, one small block does the waiting ahead of each kernel.
+        # Waiting CTAs that fill the GPU could keep another exchange's sends off it. So beside
+        # another exchange, one small CTA does the waiting ahead of each kernel.
         self._gated = False
         _open_backends.add(self)
         self._update_gating()
 
-    def _make_link(self, most_shares: int) -> bytes:
+    def _make_context(self, max_chunks: int) -> bytes:
         config, team = self._config, self._team
         placed = map_experts(config, team.size)
-        pairs = config.max_tokens * pairs_per_token(config)
         zeros = functools.partial(torch.zeros, device=team.device)
-        self._state = zeros(STATE_WORDS, dtype=torch.int64)
-        self._state[PROGRESS] = FIRST_STEP << 1
+
+        def on_device(struct: Struct) -> Tensor:
+            return torch.frombuffer(struct, dtype=torch.uint8).to(team.device)
+
+        sent, placement = sized_structs(config, team.size)
+        self._state = on_device(State(progress=(FIRST_EPOCH << 1,) * MAX_SIGNALS))
         self.expert_load = zeros(config.num_experts, dtype=torch.int64)
         # Kernels report a failure into pinned memory, so that calls see it without synchronising.
         self._pinned = torch.zeros(2, dtype=torch.int64, device="cpu", pin_memory=True)
         self._failure = ctypes.c_uint64.from_address(self._pinned.data_ptr())
-        self._linked = (
-            self._state,
-            self._pinned,
-            zeros(2 * config.max_tokens + pairs, dtype=torch.int32),  # `Sent`
-            zeros(team.size * pairs, dtype=torch.int32),
-            torch.tensor(_placement_table(placed), dtype=torch.int32, device=team.device),
-            self.expert_load,
-        )
+        pairs = team.size * config.max_tokens * pairs_per_token(config)
+        self._private = {
+            "state": self._state,
+            "failure_on_host": self._pinned,
+            "sent": zeros(ctypes.sizeof(sent), dtype=torch.uint8),
+            "pair_rows": zeros(pairs, dtype=torch.int32),
+            "placement": on_device(_placement_table(placement(), placed, config.num_experts)),
+            "expert_load": self.expert_load,
+        }
         for name in ("signals", "releases", "notices"):
             self.regions[name].zero_()
         self._side_stream = torch.cuda.Stream(team.device)
         torch.cuda.current_stream(team.device).synchronize()
-        return struct.pack(
-            LINK_FORMAT,
-            *self._window.addresses,
-            *[0] * (MAX_RANKS - team.size),
-            *(tensor.data_ptr() for tensor in self._linked),
-            int(self._timeout * 1e9),
-            team.rank,
-            len(placed.experts_of_rank[team.rank]),
-            most_shares,
-            0,
+        return bytes(
+            CommContext(
+                windows=self._window.addresses,
+                **{name: tensor.data_ptr() for name, tensor in self._private.items()},
+                timeout_ns=int(self._timeout * 1e9),
+                rank=team.rank,
+                local_experts=len(placed.experts_of_rank[team.rank]),
+                max_chunks=max_chunks,
+            )
         )
+
+    def _read_state(self) -> Struct:
+        return State.from_buffer_copy(self._state.cpu().numpy())
 
     def _update_gating(self) -> None:
         neighbours = [other for other in _open_backends if other._team.device == self._team.device]
@@ -181,21 +192,21 @@ class CudaBackend(Backend):
         if self._gated and halves == _BOTH:
             return super().dispatch(x, ids, weights, active, scales, buffers)
         kernels = self._by_rank if buffers is None else self._by_expert
-        (kernels.dispatch if scales is None else kernels.dispatch_quantized)(
-            True,
-            self.link,
-            halves,
-            x.data_ptr(),
-            ids.data_ptr(),
-            0 if weights is None else weights.data_ptr(),
-            0 if active is None else active.data_ptr(),
-            0 if scales is None else scales.data_ptr(),
-            x.shape[0],
-            ids.dtype is torch.int64,
-            active is not None and active.dim() == 2,
-            keep_own,
-            b"" if buffers is None else buffers.packed,
+        given = DispatchInput(
+            x=x.data_ptr(),
+            ids=ids.data_ptr(),
+            weights=address(weights),
+            active=address(active),
+            scales=address(scales),
+            tokens=x.shape[0],
+            ids_are_wide=ids.dtype is torch.int64,
+            active_per_pair=active is not None and active.dim() == 2,
+            keeps_own=keep_own,
         )
+        if buffers is not None and buffers is not self._packed[0]:
+            self._packed = buffers, _dispatch_output(buffers)
+        kernel = kernels.dispatch if scales is None else kernels.dispatch_quantized
+        kernel(True, self.comm, halves, bytes(given), self._packed[1])
 
     def combine(
         self,
@@ -209,22 +220,21 @@ class CudaBackend(Backend):
     ) -> None:
         if self._gated and halves == _BOTH:
             return super().combine(y, out, weights, shared, buffers)
-        (self._by_rank if buffers is None else self._by_expert).combine(
-            True,
-            self.link,
-            halves,
-            y.data_ptr(),
-            out.data_ptr(),
-            0 if weights is None else weights.data_ptr(),
-            0 if shared is None else shared.data_ptr(),
-            0 if gates is None else gates.data_ptr(),
-            out.shape[0],
-            0 if shared is None else shared.shape[0],
+        call = CombineCall(
+            y=y.data_ptr(),
+            out=out.data_ptr(),
+            weights=address(weights),
+            shared=address(shared),
+            shared_gates=address(gates),
+            tokens=out.shape[0],
+            shared_experts=0 if shared is None else shared.shape[0],
         )
+        kernels = self._by_rank if buffers is None else self._by_expert
+        kernels.combine(True, self.comm, halves, bytes(call))
 
     def _pass_gate(self, call: int) -> None:
         if self._gated:
-            self._gate(True, self.link, call)
+            self._gate(True, self.comm, call)
 
     def send_dispatch(
         self,
@@ -266,7 +276,7 @@ class CudaBackend(Backend):
     def admit_experts(self) -> None:
         """Ahead of a kernel that takes every SM and then waits for a dispatch."""
         if self._capped or self._gated:
-            self._gate(True, self.link, _DISPATCH + 1)
+            self._gate(True, self.comm, _DISPATCH + 1)
 
     def sum_from_experts(self, out: Tensor, shared: Tensor | None, gates: Tensor | None) -> None:
         """A combine whose rows the experts have put. `gates` [S, T] scale `shared`."""
@@ -285,7 +295,7 @@ class CudaBackend(Backend):
             raise peer_error(dict.fromkeys(culprits, Fault(word >> 32)), self._timeout)
 
     def wait_seconds(self) -> list[float]:
-        return [waited / 1e9 for waited in self._state[WAITED][: self._team.size].tolist()]
+        return [waited / 1e9 for waited in self._read_state().waited_ns[: self._team.size]]
 
     def _drain(self, give_up: Callable[[], bool]) -> bool:
         """Whether the device ran out of work before `give_up()`.
@@ -311,10 +321,11 @@ class CudaBackend(Backend):
     def check(self) -> None:
         self._drain(give_up=lambda: bool(self._failure.value))
         self.raise_if_failed()
-        found, value, token, k = self._state[BAD_ID].tolist()
-        if found:
-            self._state[BAD_ID] = 0
-            raise bad_id_error(value, token, k, self._config.num_experts)
+        state = self._read_state()
+        if state.bad_id_found:
+            found = State.bad_id_found
+            self._state[found.offset : found.offset + found.size] = 0
+            raise bad_id_error(state.bad_id, state.bad_token, state.bad_k, self._config.num_experts)
 
     def close(self, by_exception: bool) -> None:
         start = time.monotonic()
@@ -348,11 +359,11 @@ class CudaBackend(Backend):
         rank = self._team.rank
         self._pinned[1] = notice(fault, 1 << rank)
         offset = self._layout.regions["notices"].offset + 8 * rank
-        # By the copy engine on a stream of its own: kernels may be waiting on every SM.
-        for address in self._window.addresses:
+        # By DMA, on a stream of its own: kernels may be waiting on every SM.
+        for window in self._window.addresses:
             checked(
                 driver().cuMemcpyHtoDAsync(
-                    address + offset, self._pinned[1:].data_ptr(), 8, self._side_stream.cuda_stream
+                    window + offset, self._pinned[1:].data_ptr(), 8, self._side_stream.cuda_stream
                 ),
                 "tell a peer that this rank has left",
             )

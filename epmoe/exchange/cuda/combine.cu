@@ -3,12 +3,20 @@
 // With PUSH, each row goes to its owner's (token, k) slot. Otherwise each rank leaves one weighted
 // row for a token in its own window, from where the owner pulls it.
 #include "rows.cuh"
-#include "step.cuh"
+#include "signal.cuh"
+
+constexpr bool EXPERT_LAYOUT = JIT_EXPERT_LAYOUT;  // otherwise the rank layout
+constexpr bool PUSH = JIT_PUSH;                    // exact combine in the expert layout
+constexpr int SEND_UNROLL = JIT_SEND_UNROLL;       // 16-byte loads of one row for each lane
+constexpr int RECEIVE_UNROLL = JIT_RECEIVE_UNROLL;
+constexpr int CTAS_PER_SM = JIT_CTAS_PER_SM;
+
+using namespace exchange;
 
 using Returned = Segment<VALUE_VECTORS, SEND_UNROLL>;
 using Summed = Segment<VALUE_VECTORS, RECEIVE_UNROLL>;
 
-// Rows in flight for one sum: as many as the registers hold.
+// Rows in flight for one sum. Their vectors take 16 or 32 of a thread's 72 registers.
 constexpr int SEND_BATCH = 4 / SEND_UNROLL, RECEIVE_BATCH = 8 / RECEIVE_UNROLL;
 
 struct CombineCall {
@@ -26,22 +34,23 @@ struct Pairs {
   int row;
   float weight;
 
-  DEVICE void load(const Link& link, const Arrivals& arrivals, const Items& items) {
+  DEVICE void load(const CommContext& comm, const Arrivals& arrivals, const Items& items) {
     row = -1;
     if (!items.left()) return;
     slot = arrivals.slot(items.current / Returned::PER_ROW);
     if (lane_id() >= PAIRS) return;
     const u32 pair = slot * PAIRS + lane_id();
-    row = (EXPERT_LAYOUT ? link.pair_rows : link.region<int>(link.rank, POSITIONS_OFFSET))[pair];
-    if (EXPERT_LAYOUT && !PUSH) weight = link.region<float>(link.rank, WEIGHTS_OFFSET)[pair];
+    row = (EXPERT_LAYOUT ? comm.pair_rows : comm.region<int>(comm.rank, POSITIONS_OFFSET))[pair];
+    if (EXPERT_LAYOUT && !PUSH) weight = comm.region<float>(comm.rank, WEIGHTS_OFFSET)[pair];
   }
 };
 
-DEVICE void return_segment(const Link& link, const uint4* y, const Pairs& pairs, int segment) {
+DEVICE void return_segment(const CommContext& comm, const uint4* y, const Pairs& pairs,
+                           int segment) {
   u32 served = __ballot_sync(ALL_LANES, pairs.row >= 0);
   if (!served) return;
   const auto own = [&] {
-    return link.region<uint4>(link.rank, RETURNS_OFFSET) + u64(pairs.slot) * VALUE_VECTORS;
+    return comm.region<uint4>(comm.rank, RETURNS_OFFSET) + u64(pairs.slot) * VALUE_VECTORS;
   };
   const auto row_of = [&](int k) {
     return y + u64(u32(__shfl_sync(ALL_LANES, pairs.row, k))) * VALUE_VECTORS;
@@ -52,34 +61,34 @@ DEVICE void return_segment(const Link& link, const uint4* y, const Pairs& pairs,
     sum.store(own(), segment);
     return;
   }
-  uint4* owners = link.region<uint4>(pairs.slot / MAX_TOKENS, RETURNS_OFFSET) +
+  uint4* owners = comm.region<uint4>(pairs.slot / MAX_TOKENS, RETURNS_OFFSET) +
                   u64(pairs.slot % MAX_TOKENS) * PAIRS * VALUE_VECTORS;
   while (served) {
-    const int k = take_lowest(served);
+    const int k = pop_lowest_bit(served);
     Returned values;
     values.load(row_of(k), segment);
     values.store(PUSH ? owners + k * VALUE_VECTORS : own(), segment);
   }
 }
 
-DEVICE void send_share(const Link& link, const uint4* y, const Step& step, u32 share) {
-  u32 shares = 1;
+DEVICE void send_chunk(const CommContext& comm, const uint4* y, const Epoch& epoch, u32 chunk) {
+  u32 chunks = 1;
   // Rows that the caller wrote into the window need only the signal.
-  if (EXPERT_LAYOUT ? y != nullptr : y != link.region<uint4>(link.rank, RETURNS_OFFSET)) {
-    const Arrivals arrivals(link, link.state->tokens_of);
-    shares = shares_for(arrivals.count * Returned::PER_ROW, gridDim.x);
-    if (share >= shares) return;
-    Items items(arrivals.count * Returned::PER_ROW, share, shares);
+  if (EXPERT_LAYOUT ? y != nullptr : y != comm.region<uint4>(comm.rank, RETURNS_OFFSET)) {
+    const Arrivals arrivals(comm, comm.state->tokens_of);
+    chunks = chunks_for(arrivals.count * Returned::PER_ROW, gridDim.x);
+    if (chunk >= chunks) return;
+    Items items(arrivals.count * Returned::PER_ROW, chunk, chunks);
     Pairs next;
-    next.load(link, arrivals, items);
-    while (items.left() && !step.failed) {
+    next.load(comm, arrivals, items);
+    while (items.left() && !epoch.failed) {
       const Pairs pairs = next;
-      const u32 item = items.take(link.state->sending);
-      next.load(link, arrivals, items);
-      return_segment(link, y, pairs, item % Returned::PER_ROW);
+      const u32 item = items.take(comm.state->sending);
+      next.load(comm, arrivals, items);
+      return_segment(comm, y, pairs, item % Returned::PER_ROW);
     }
   }
-  if (share < shares) signal_all(link, step, COMBINE + EXPERT_LAYOUT, share, shares, 0);
+  if (chunk < chunks) signal_all(comm, epoch, COMBINE + EXPERT_LAYOUT, chunk, chunks, 0);
 }
 
 // One of this rank's own tokens.
@@ -87,42 +96,42 @@ struct Token {
   Route route;
   float weight;  // of the pair in this lane
 
-  DEVICE void load(const Link& link, const CombineCall& call, const Items& items) {
+  DEVICE void load(const CommContext& comm, const CombineCall& call, const Items& items) {
     if (!items.left()) return;
     const int token = items.current / Summed::PER_ROW;
-    route = link.sent->routes[token];
+    route = comm.sent->routes[token];
     if (!PUSH || lane_id() >= PAIRS) return;
     weight = call.weights && lane_id() < TOP_K ? call.weights[token * TOP_K + lane_id()]
-                                               : link.sent->weights[token][lane_id()];
+                                               : comm.sent->weights[token][lane_id()];
   }
 };
 
 DEVICE void scale(Summed& segment, float factor) {
 #pragma unroll
   for (uint4& vector : segment.vectors) {
-    float values[VECTOR_VALUES<VALUE>];
-    unpack<VALUE>(vector, values);
+    float values[VECTOR_VALUES<Value>];
+    unpack<Value>(vector, values);
 #pragma unroll
     for (float& value : values) value = __fmul_rn(value, factor);
-    vector = pack<VALUE>(values);
+    vector = pack<Value>(values);
   }
 }
 
-DEVICE void sum_segment(const Link& link, const CombineCall& call, const Token& record, u32 token,
-                        int segment) {
+DEVICE void sum_segment(const CommContext& comm, const CombineCall& call, const Token& record,
+                        u32 token, int segment) {
   Sum<RECEIVE_UNROLL> sum;
   if (PUSH) {
-    const uint4* rows = link.region<uint4>(link.rank, RETURNS_OFFSET);
+    const uint4* rows = comm.region<uint4>(comm.rank, RETURNS_OFFSET);
     const auto row_of = [&](int k) { return rows + u64(token * PAIRS + k) * VALUE_VECTORS; };
     sum.add_rows<true, RECEIVE_BATCH>(record.route.pairs, row_of, record.weight, segment);
   } else {
     // Lanes take the ranks in the order of the sum: routed ranks, then shared ones.
     const u32 ranks = record.route.ranks;
     const u32 lanes = (ranks | ranks << WORLD) >> SHARED_RANKS & (1u << WORLD) - 1;
-    const u64 slot = link.rank * MAX_TOKENS + token;
+    const u64 slot = comm.rank * MAX_TOKENS + token;
     const auto row_of = [&](u32 lane) {
       const int rank = SHARED_RANKS ? (lane + SHARED_RANKS) % WORLD : lane;
-      return link.region<uint4>(rank, RETURNS_OFFSET) + slot * VALUE_VECTORS;
+      return comm.region<uint4>(rank, RETURNS_OFFSET) + slot * VALUE_VECTORS;
     };
     sum.add_rows<false, RECEIVE_BATCH>(lanes, row_of, 1.f, segment);
   }
@@ -137,35 +146,35 @@ DEVICE void sum_segment(const Link& link, const CombineCall& call, const Token& 
   sum.store(call.out + u64(token) * VALUE_VECTORS, segment);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    combine(const __grid_constant__ Link link, int halves,
+extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
+    combine(const __grid_constant__ CommContext comm, int halves,
             const __grid_constant__ CombineCall call) {
   __shared__ int tokens_of[WORLD];
 
-  u32 share = halves & SENDING ? claim_share(link) : gridDim.x;
+  u32 chunk = halves & SENDING ? claim_chunk(comm) : gridDim.x;
   // A world of one whose sending half is over needs nothing but the rows from the previous kernel.
   const bool alone = WORLD == 1 && !(halves & SENDING) && !call.weights;
-  if (!alone) wait_for_previous_kernel();
-  const Step step = current_step(link);
-  for (; share < gridDim.x; share = claim_share(link)) send_share(link, call.y, step, share);
-  if (!alone) let_next_kernel_start();
+  if (!alone) pdl_wait();
+  const Epoch epoch = current_epoch(comm);
+  for (; chunk < gridDim.x; chunk = claim_chunk(comm)) send_chunk(comm, call.y, epoch, chunk);
+  if (!alone) pdl_launch_dependents();
   if (!(halves & RECEIVING)) return;
 
   Items items(call.tokens * Summed::PER_ROW, blockIdx.x, gridDim.x);
   Token next;
-  next.load(link, call, items);
-  const auto fail = [&] { poison(call.out, u64(call.tokens) * VALUE_VECTORS, step.failed); };
-  if (alone) wait_for_previous_kernel(), let_next_kernel_start();
-  const bool arrived = alone ? all_arrived(link, step.failed, 0)
-                             : wait_for_all(link, step, COMBINE + EXPERT_LAYOUT, tokens_of);
+  next.load(comm, call, items);
+  const auto fail = [&] { poison(call.out, u64(call.tokens) * VALUE_VECTORS, epoch.failed); };
+  if (alone) pdl_wait(), pdl_launch_dependents();
+  const bool arrived = alone ? all_arrived(comm, epoch.failed, 0)
+                             : wait_for_all(comm, epoch, COMBINE + EXPERT_LAYOUT, tokens_of);
   if (!arrived) return fail();
-  advance(link, step, false);
+  advance(comm, epoch, false);
   while (items.left()) {
     const Token record = next;
-    const u32 item = items.take(link.state->receiving);
-    next.load(link, call, items);
-    sum_segment(link, call, record, item / Summed::PER_ROW, item % Summed::PER_ROW);
+    const u32 item = items.take(comm.state->receiving);
+    next.load(comm, call, items);
+    sum_segment(comm, call, record, item / Summed::PER_ROW, item % Summed::PER_ROW);
   }
   // In the expert layout only these kernels write the rows, and they stop at a failure.
-  if (!EXPERT_LAYOUT && !peers_stayed(link)) fail();
+  if (!EXPERT_LAYOUT && !peers_stayed(comm)) fail();
 }

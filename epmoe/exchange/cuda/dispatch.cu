@@ -1,15 +1,28 @@
 // Dispatch: send and count, signal, wait, then cumsum and receive.
+//
+// All warps of a CTA have the same role. In the sending half a CTA claims chunks: each sends rows,
+// but for one that counts. In the receiving half every CTA waits for all ranks, then expands rows.
+#include "constants.cuh"
+
+constexpr bool EXPERT_LAYOUT = JIT_EXPERT_LAYOUT;  // otherwise the rank layout
+constexpr int QUANTIZE = JIT_QUANTIZE;             // a `Quantization`, done while sending
+constexpr int SEND_UNROLL = JIT_SEND_UNROLL;       // 16-byte loads in flight for each lane
+constexpr int RECEIVE_UNROLL = JIT_RECEIVE_UNROLL;
+constexpr int CTAS_PER_SM = JIT_CTAS_PER_SM;
+
 #include "count.cuh"
 #include "expand.cuh"
 #include "send.cuh"
+
+using namespace exchange;
 
 DEVICE bool overlaps(const DispatchInput& in, const DispatchOutput& out) {
   return in.x < out.expand_x + out.capacity * PAYLOAD_VECTORS &&
          out.expand_x < in.x + u64(in.tokens) * PAYLOAD_VECTORS;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    dispatch(const __grid_constant__ Link link, int halves,
+extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
+    dispatch(const __grid_constant__ CommContext comm, int halves,
              const __grid_constant__ DispatchInput in, const __grid_constant__ DispatchOutput out) {
   __shared__ union {
     Counter counter;
@@ -23,34 +36,34 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   if (EXPERT_LAYOUT && !SCALES && halves == (SENDING | RECEIVING) && !overlaps(in, out))
     own_rows = in.x;
 
-  u32 share = halves & SENDING ? claim_share(link) : gridDim.x;
-  wait_for_previous_kernel();
-  if (halves & OPEN) let_next_kernel_start();
-  Step step = current_step(link);
-  // In the expert layout one more share counts.
-  const u32 senders = shares_for(items_to_send(in), gridDim.x - EXPERT_LAYOUT);
-  const u32 shares = senders + EXPERT_LAYOUT;
-  for (; share < gridDim.x; share = claim_share(link)) {
-    if (share >= shares) continue;
-    if (EXPERT_LAYOUT && share == senders) {
-      scratch.counter.tally(link, in);
-      release_if_uncombined(link, step);
-      scratch.counter.put(link, in, step.failed);
+  u32 chunk = halves & SENDING ? claim_chunk(comm) : gridDim.x;
+  pdl_wait();
+  if (halves & OPEN) pdl_launch_dependents();
+  Epoch epoch = current_epoch(comm);
+  // In the expert layout one more chunk counts.
+  const u32 senders = chunks_for(items_to_send(in), gridDim.x - EXPERT_LAYOUT);
+  const u32 chunks = senders + EXPERT_LAYOUT;
+  for (; chunk < gridDim.x; chunk = claim_chunk(comm)) {
+    if (chunk >= chunks) continue;
+    if (EXPERT_LAYOUT && chunk == senders) {
+      scratch.counter.tally(comm, in);
+      release_if_uncombined(comm, epoch);
+      scratch.counter.put(comm, in, epoch.failed);
     } else {
-      send_rows(link, in, step, share, senders, own_rows ? 1u << link.rank : 0);
+      send_rows(comm, in, epoch, chunk, senders, own_rows ? 1u << comm.rank : 0);
     }
-    signal_all(link, step, CALL, share, shares, in.tokens);
+    signal_all(comm, epoch, CALL, chunk, chunks, in.tokens);
   }
-  let_next_kernel_start();
+  pdl_launch_dependents();
   if (!(halves & RECEIVING)) return;
 
-  if (!wait_for_all(link, step, CALL, tokens_of)) return poison_results(link, out, step.failed);
-  advance(link, step, true);
+  if (!wait_for_all(comm, epoch, CALL, tokens_of)) return poison_results(comm, out, epoch.failed);
+  advance(comm, epoch, true);
   if (blockIdx.x == 0 && threadIdx.x < WORLD)
-    link.state->tokens_of[threadIdx.x] = tokens_of[threadIdx.x];
+    comm.state->tokens_of[threadIdx.x] = tokens_of[threadIdx.x];
   if (EXPERT_LAYOUT) {
-    expand(link, out, own_rows, tokens_of, scratch.first_rows);
+    expand(comm, out, own_rows, tokens_of, scratch.first_rows);
   } else {
-    mask_unused_rows(link, tokens_of);
+    mask_unused_rows(comm, tokens_of);
   }
 }

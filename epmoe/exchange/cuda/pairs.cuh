@@ -1,6 +1,8 @@
 // From a caller's (token, k) to the rank and the local expert that serve it.
 #pragma once
-#include "link.cuh"
+#include "context.cuh"
+
+namespace exchange {
 
 struct DispatchInput {
   const uint4* x;
@@ -36,7 +38,7 @@ struct Destination {
 };
 
 // Called by a whole warp; `token_lanes` are the lanes that hold the same token, k ascending.
-DEVICE Destination locate(const Link& link, const Choice& choice, int token, int k,
+DEVICE Destination locate(const CommContext& comm, const Choice& choice, int token, int k,
                           u32 token_lanes) {
   Destination to;
   to.token_active = __ballot_sync(ALL_LANES, choice.on) & token_lanes;
@@ -44,10 +46,10 @@ DEVICE Destination locate(const Link& link, const Choice& choice, int token, int
   if (choice.on && u64(choice.id) < EXPERTS) {
     to.expert = choice.id;
     if constexpr (CUSTOM_PLACEMENT) {
-      const auto& replicas = link.placement->replicas[to.expert];
-      const u32 home = replicas.homes[u32(link.rank + token) % replicas.count];
+      const auto& replicas = comm.placement->replicas[to.expert];
+      const u32 home = replicas.homes[u32(comm.rank + token) % replicas.count];
       to.rank = home % MAX_RANKS, to.local = home / MAX_RANKS;
-      if constexpr (FEWEST_LOCAL < TOP_K) room = link.placement->experts_on[to.rank];
+      if constexpr (MIN_LOCAL_EXPERTS < TOP_K) room = comm.placement->experts_on[to.rank];
     } else {
       // The first LARGER ranks hold one expert more.
       constexpr u32 EACH = EXPERTS / (WORLD - SHARED_RANKS);
@@ -66,12 +68,14 @@ DEVICE Destination locate(const Link& link, const Choice& choice, int token, int
     constexpr int COPIES = SHARED_RANKS / (PAIRS > TOP_K ? PAIRS - TOP_K : 1);
     if (k >= TOP_K && k < PAIRS && to.token_active) {
       to.expert = EXPERTS + k - TOP_K;
-      to.rank = (k - TOP_K) * COPIES + link.rank % (COPIES ? COPIES : 1);
+      to.rank = (k - TOP_K) * COPIES + comm.rank % (COPIES ? COPIES : 1);
     }
   }
-  if constexpr (FEWEST_LOCAL < TOP_K) {  // repeated ids must not overflow expand_x
-    const u32 earlier = __match_any_sync(ALL_LANES, to.rank) & token_lanes & lower_lanes();
+  if constexpr (MIN_LOCAL_EXPERTS < TOP_K) {  // repeated ids must not overflow expand_x
+    const u32 earlier = __match_any_sync(ALL_LANES, to.rank) & token_lanes & lanemask_lt();
     if (to.rank >= 0 && __popc(earlier) >= room) to.rank = -1, to.bad = true;
   }
   return to;
 }
+
+}  // namespace exchange

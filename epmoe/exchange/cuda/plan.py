@@ -15,27 +15,23 @@ from epmoe.config import (
 )
 from epmoe.exchange.faults import Fault
 from epmoe.exchange.window.layout import MAX_SIGNALS, WindowLayout
-from epmoe.jit import KernelSource, dtype_name
+from epmoe.jit import Constants, KernelSource, declared_struct, dtype_name
+from epmoe.jit.structs import Struct
 from epmoe.placement import map_experts
 
-# `Link` in link.cuh: windows, six pointers, the timeout, this rank, its experts, the most shares.
-LINK_FORMAT = f"{MAX_RANKS}P6PQ4i"
-LINK = f"{8 * (MAX_RANKS + 9)}s"
-# `State` in link.cuh, as int64 words.
-BAD_ID = slice(1, 5)
-PROGRESS = slice(16, 16 + MAX_SIGNALS)
-WAITED = slice(PROGRESS.stop + 256, PROGRESS.stop + 272)
-STATE_WORDS = WAITED.stop
+_FOLDER = Path(__file__).parent
+_LIMITS = {"MAX_RANKS": MAX_RANKS, "MAX_SIGNALS": MAX_SIGNALS}
+CommContext = declared_struct(_FOLDER / "context.cuh", "exchange::CommContext", _LIMITS)
+State = declared_struct(_FOLDER / "context.cuh", "exchange::State", _LIMITS)
+DispatchInput = declared_struct(_FOLDER / "pairs.cuh", "exchange::DispatchInput")
+DispatchOutput = declared_struct(_FOLDER / "expand.cuh", "exchange::DispatchOutput")
+CombineCall = declared_struct(_FOLDER / "combine.cu", "CombineCall")
+_ARGUMENTS = {"dispatch": (DispatchInput, DispatchOutput), "combine": (CombineCall,), "gate": ()}
 
-_PARAMETERS = {
-    "dispatch": (LINK, "i", "5P4i", "48s"),
-    "combine": (LINK, "i", "5P2i"),
-    "gate": (LINK, "i"),
-}
 _QUANTIZATIONS = {None: 0, "fp8": 1, "int8": 2}  # `Quantization` in quantize.cuh
 # A whole SM at 72 registers a thread, which the fp32 sums need.
 _SM_THREADS = 896
-# Up to this many arriving bytes per SM, latency counts for more than bytes in flight. Blocks then
+# Up to this many arriving bytes per SM, latency counts for more than bytes in flight. CTAs then
 # take half an SM, so that the next kernel is already resident in the other half.
 _SMALL_BATCH_BYTES = 512 << 10
 _PIECE_BYTES = 512  # what a warp moves with one instruction
@@ -44,7 +40,7 @@ _PIECE_BYTES = 512  # what a warp moves with one instruction
 @dataclass(frozen=True)
 class Launch:
     source: KernelSource
-    blocks: int
+    ctas: int
     threads: int
 
 
@@ -65,29 +61,44 @@ class Plan:
         return [*vars(self.expert).values(), *vars(self.rank).values(), self.gate]
 
 
-def window_constants(config: MoEConfig, world_size: int) -> dict[str, int | str]:
-    """What any kernel that includes `step.cuh` needs, but for THREADS and PROFILE."""
+def sized_structs(config: MoEConfig, world_size: int) -> tuple[Struct, Struct]:
+    """`Sent` and `Placement`, whose sizes follow the config."""
+    sizes = {
+        "WORLD": world_size,
+        "EXPERTS": config.num_experts,
+        "MAX_TOKENS": config.max_tokens,
+        "PAIRS": pairs_per_token(config),
+    }
+    header = _FOLDER / "context.cuh"
+    return (
+        declared_struct(header, "exchange::Sent", sizes),
+        declared_struct(header, "exchange::Placement", sizes),
+    )
+
+
+def window_constants(config: MoEConfig, world_size: int, threads: int, profile: bool) -> Constants:
+    """Those of constants.cuh."""
     placed = map_experts(config, world_size)
     sizes = [len(experts) for experts in placed.experts_of_rank]
     regions = WindowLayout(config, world_size).regions
     return {
         "WORLD": world_size,
-        "MAX_RANKS": MAX_RANKS,
-        "MAX_SIGNALS": MAX_SIGNALS,
+        **_LIMITS,
         "EXPERTS": config.num_experts,
         "TOP_K": config.top_k,
         "PAIRS": pairs_per_token(config),
         "HIDDEN": config.hidden,
         "MAX_TOKENS": config.max_tokens,
         "SHARED_RANKS": config.shared_ranks,
-        "MOST_LOCAL": max(sizes),
-        "FEWEST_LOCAL": min(size for size in sizes[config.shared_ranks :] if size),
+        "MAX_LOCAL_EXPERTS": max(sizes),
+        "MIN_LOCAL_EXPERTS": min(size for size in sizes[config.shared_ranks :] if size),
         "CUSTOM_PLACEMENT": config.placement is not None,
         "VALUE": dtype_name(config.dtype),
         "PAYLOAD_BYTES": payload_dtype(config).itemsize,
         "SCALES": scales_per_row(config),
         "FP8_GROUP": FP8_GROUP,
-        "STATE_WORDS": STATE_WORDS,
+        "THREADS": threads,
+        "PROFILE": profile,
         **{f"{name.upper()}_OFFSET": f"{region.offset}ull" for name, region in regions.items()},
         **{f"FAULT_{fault.name}": fault.value for fault in Fault},
     }
@@ -115,20 +126,24 @@ def make_plan(config: MoEConfig, world_size: int, sms: int, profile: bool = Fals
     payload_row = config.hidden * payload_dtype(config).itemsize
     resident = 2 if arriving * value_row <= sms * _SMALL_BATCH_BYTES else 1
     threads = _SM_THREADS // resident
-    common = window_constants(config, world_size)
-    common |= {"THREADS": threads, "RESIDENT": resident, "PROFILE": profile}
+    common = window_constants(config, world_size, threads, profile)
+    private = CommContext, State, *sized_structs(config, world_size)
 
-    def launch(name: str, blocks: int, **constants: int) -> Launch:
-        path = Path(__file__).with_name(f"{name}.cu")
-        return Launch(
-            KernelSource(path, name, common | constants, _PARAMETERS[name]), blocks, threads
-        )
+    def launch(name: str, ctas: int, **constants: int) -> Launch:
+        structs = *private, *_ARGUMENTS[name]
+        source = KernelSource(_FOLDER / f"{name}.cu", name, common | constants, structs)
+        return Launch(source, ctas, threads)
 
-    def step(name: str, send: _Half, receive: _Half, **constants: int) -> Launch:
-        # At least two blocks, as dispatch counts in a share of its own.
-        blocks = max(2, min(sms, -(-max(send.items, receive.items) // 4), MAX_SIGNALS))
+    def halves(name: str, send: _Half, receive: _Half, **constants: int) -> Launch:
+        # At least two CTAs, as dispatch counts in a chunk of its own.
+        ctas = max(2, min(sms, -(-max(send.items, receive.items) // 4), MAX_SIGNALS))
         return launch(
-            name, blocks, SEND_UNROLL=send.unroll, RECEIVE_UNROLL=receive.unroll, **constants
+            name,
+            ctas,
+            CTAS_PER_SM=resident,
+            SEND_UNROLL=send.unroll,
+            RECEIVE_UNROLL=receive.unroll,
+            **constants,
         )
 
     def layout_plan(expert: bool) -> LayoutPlan:
@@ -136,9 +151,9 @@ def make_plan(config: MoEConfig, world_size: int, sms: int, profile: bool = Fals
 
         def dispatch(row_bytes: int, quantize: str | None) -> Launch:
             send, kind = _Half.cut(own, row_bytes, sms), _QUANTIZATIONS[quantize]
-            return step("dispatch", send, expand, QUANTIZE=kind, EXPERT_LAYOUT=expert)
+            return halves("dispatch", send, expand, QUANTIZE=kind, EXPERT_LAYOUT=expert)
 
-        combine = step(
+        combine = halves(
             "combine",
             _Half.cut(arriving, value_row, sms),
             _Half.cut(own, value_row, sms, most=2),

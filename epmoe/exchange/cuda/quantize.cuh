@@ -2,14 +2,16 @@
 #pragma once
 #include "rows.cuh"
 
+namespace exchange {
+
 enum Quantization { AS_GIVEN = 0, TO_FP8 = 1, TO_INT8 = 2 };
 
-constexpr int LANE_VALUES = VECTOR_VALUES<VALUE>;
+constexpr int LANE_VALUES = VECTOR_VALUES<Value>;
 
 // Magnitudes compare as integers, which keeps a NaN where fmaxf would drop it.
 DEVICE u32 peak_bits(uint4 vector) {
   float values[LANE_VALUES];
-  unpack<VALUE>(vector, values);
+  unpack<Value>(vector, values);
   u32 peak = __float_as_uint(1e-10f);  // so that a row of zeros has a usable scale
 #pragma unroll
   for (int i = 0; i < LANE_VALUES; ++i) peak = max(peak, __float_as_uint(values[i]) & 0x7fffffff);
@@ -59,7 +61,7 @@ template <int KIND, int UNROLL> struct QuantizedSegment {
       const float factor = __fdiv_rn(LIMIT, peak);
       scales[u] = __fdiv_rn(peak, LIMIT);
       float values[LANE_VALUES];
-      unpack<VALUE>(source.vectors[u], values);
+      unpack<Value>(source.vectors[u], values);
 #pragma unroll
       for (int i = 0; i < LANE_VALUES; ++i) {
         const float scaled = __fmul_rn(values[i], factor);
@@ -79,3 +81,5 @@ template <int KIND, int UNROLL> struct QuantizedSegment {
     }
   }
 };
+
+}  // namespace exchange

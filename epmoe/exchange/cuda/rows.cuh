@@ -1,9 +1,11 @@
 // Moving and summing rows. A warp takes one segment of a row at a time: UNROLL vectors of 16
 // bytes for each lane, all loaded before the first is used.
 #pragma once
-#include "link.cuh"
+#include "context.cuh"
 
-constexpr int VALUE_VECTORS = HIDDEN * sizeof(VALUE) / 16;  // in a row of the config's dtype
+namespace exchange {
+
+constexpr int VALUE_VECTORS = HIDDEN * sizeof(Value) / 16;  // in a row of the config's dtype
 constexpr int PAYLOAD_VECTORS = HIDDEN * PAYLOAD_BYTES / 16;  // in a row as dispatch moves it
 
 template <int VECTORS, int UNROLL> struct Segment {
@@ -19,21 +21,21 @@ template <int VECTORS, int UNROLL> struct Segment {
     const uint4* first = row + position(segment, 0);
 #pragma unroll
     for (int u = 0; u < UNROLL; ++u)
-      vectors[u] = inside(segment, u) ? load_vector(first + 32 * u) : make_uint4(0, 0, 0, 0);
+      vectors[u] = inside(segment, u) ? ld_global_v4(first + 32 * u) : make_uint4(0, 0, 0, 0);
   }
 
   DEVICE void store(uint4* row, int segment) const {
     uint4* first = row + position(segment, 0);
 #pragma unroll
     for (int u = 0; u < UNROLL; ++u)
-      if (inside(segment, u)) store_vector(first + 32 * u, vectors[u]);
+      if (inside(segment, u)) st_global_v4(first + 32 * u, vectors[u]);
   }
 };
 
 // A segment's fp32 sum: it starts from zero, and multiplies and adds in separate roundings.
 template <int UNROLL> struct Sum {
   using Part = Segment<VALUE_VECTORS, UNROLL>;
-  float values[UNROLL][VECTOR_VALUES<VALUE>] = {};
+  float values[UNROLL][VECTOR_VALUES<Value>] = {};
 
   // Adds `row_of(lane)` for each bit of `lanes`, lowest first, with BATCH rows in flight. Each
   // lane holds its own weight.
@@ -45,12 +47,12 @@ template <int UNROLL> struct Sum {
 #pragma unroll
       for (int b = 0; b < BATCH; ++b) {
         if (!loading) break;
-        parts[b].load(row_of(take_lowest(loading)), segment);
+        parts[b].load(row_of(pop_lowest_bit(loading)), segment);
       }
 #pragma unroll
       for (int b = 0; b < BATCH; ++b) {
         if (!lanes) break;
-        const int lane = take_lowest(lanes);
+        const int lane = pop_lowest_bit(lanes);
         add(parts[b], WEIGHTED ? __shfl_sync(ALL_LANES, weight, lane) : 1.f);
       }
     }
@@ -59,10 +61,10 @@ template <int UNROLL> struct Sum {
   DEVICE void add(const Part& part, float weight) {
 #pragma unroll
     for (int u = 0; u < UNROLL; ++u) {
-      float terms[VECTOR_VALUES<VALUE>];
-      unpack<VALUE>(part.vectors[u], terms);
+      float terms[VECTOR_VALUES<Value>];
+      unpack<Value>(part.vectors[u], terms);
 #pragma unroll
-      for (int i = 0; i < VECTOR_VALUES<VALUE>; ++i)
+      for (int i = 0; i < VECTOR_VALUES<Value>; ++i)
         values[u][i] = __fadd_rn(values[u][i], __fmul_rn(terms[i], weight));
     }
   }
@@ -70,28 +72,28 @@ template <int UNROLL> struct Sum {
   DEVICE void store(uint4* row, int segment) const {
     Part rounded;
 #pragma unroll
-    for (int u = 0; u < UNROLL; ++u) rounded.vectors[u] = pack<VALUE>(values[u]);
+    for (int u = 0; u < UNROLL; ++u) rounded.vectors[u] = pack<Value>(values[u]);
     rounded.store(row, segment);
   }
 };
 
-// The items that one warp works on. The first two are fixed, and spread a few items over every
-// SM. The rest come from a counter, an item ahead of need, because SMs differ in bandwidth. No
-// result depends on which warp takes an item.
+// A warp's work items, each one segment of one token. Its first two are assigned statically, round
+// robin over the SMs. Later ones come from an atomic counter, because SMs differ in bandwidth, and
+// are fetched one item early to hide its latency. No result depends on which warp takes an item.
 struct Items {
-  u32 current, upcoming, count, shares;
-  u32 counter;  // which of them
+  u32 current, upcoming, count, chunks;
+  u32 counter;  // which of the ItemCounters
 
-  DEVICE Items(u32 count, u32 share, u32 shares)
-      : current(warp_id() * shares + share), upcoming(0), count(count), shares(shares),
-        counter(share % ItemCounters::used(shares)) {}
+  DEVICE Items(u32 count, u32 chunk, u32 chunks)
+      : current(warp_id() * chunks + chunk), upcoming(0), count(count), chunks(chunks),
+        counter(chunk % ItemCounters::used(chunks)) {}
 
   DEVICE bool left() const { return current < count; }
 
   // Moves on, and returns the item that was current.
   DEVICE u32 take(ItemCounters& counters) {
-    const u32 item = current, warps = shares * WARPS;
-    const u32 counted = __shfl_sync(ALL_LANES, upcoming, 0) * ItemCounters::used(shares) + counter;
+    const u32 item = current, warps = chunks * WARPS;
+    const u32 counted = __shfl_sync(ALL_LANES, upcoming, 0) * ItemCounters::used(chunks) + counter;
     current = item < warps ? item + warps : 2 * warps + counted;
     if (lane_id() == 0 && left() && 2 * warps < count)
       upcoming = atomicInc(counters.next[counter], ~0u);
@@ -106,9 +108,9 @@ struct Arrivals {
   int end;  // in lane j: the tokens of the first j + 1 sources
   u32 count;
 
-  DEVICE Arrivals(const Link& link, const int* tokens_of) : first_source(link.rank) {
+  DEVICE Arrivals(const CommContext& comm, const int* tokens_of) : first_source(comm.rank) {
     end = lane_id() < WORLD ? tokens_of[(first_source + lane_id()) % WORLD] : 0;
-    end = sum_of_lanes_so_far<WORLD>(end);
+    end = warp_inclusive_sum<WORLD>(end);
     count = __shfl_sync(ALL_LANES, end, WORLD - 1);
   }
 
@@ -120,11 +122,13 @@ struct Arrivals {
   }
 };
 
-// Sets every bit: NaN in each float type, and -1 in an id. The grid shares the work where the
-// exchange had `failed_before`. Otherwise other blocks may have succeeded, so each does it all.
+// Sets every bit: NaN in each float type, and -1 in an id. The grid divides the work where the
+// exchange had `failed_before`. Otherwise other CTAs may have succeeded, so each does it all.
 template <class Word> DEVICE void poison(Word* words, u64 count, bool failed_before) {
   Word ones;
   memset(&ones, 0xff, sizeof ones);
-  const u32 first = failed_before ? blockIdx.x : 0, blocks = failed_before ? gridDim.x : 1;
-  for (u64 i = first * THREADS + threadIdx.x; i < count; i += blocks * THREADS) words[i] = ones;
+  const u32 first = failed_before ? blockIdx.x : 0, ctas = failed_before ? gridDim.x : 1;
+  for (u64 i = first * THREADS + threadIdx.x; i < count; i += ctas * THREADS) words[i] = ones;
 }
+
+}  // namespace exchange

@@ -3,7 +3,9 @@
 #pragma once
 #include "pairs.cuh"
 #include "quantize.cuh"
-#include "step.cuh"
+#include "signal.cuh"
+
+namespace exchange {
 
 constexpr int INPUT_VECTORS = QUANTIZE ? VALUE_VECTORS : PAYLOAD_VECTORS;
 using Input = Segment<INPUT_VECTORS, SEND_UNROLL>;
@@ -27,42 +29,42 @@ struct Item {
 };
 
 // Every rank gets the token's ids, so that none is left with an earlier round's. The token's
-// segments share that work.
-DEVICE void put_pairs(const Link& link, const Item& item, const Destination& to, u32 ranks) {
+// segments divide that work.
+DEVICE void put_pairs(const CommContext& comm, const Item& item, const Destination& to, u32 ranks) {
   if (lane_id() >= PAIRS) return;
-  const u32 slot = link.rank * MAX_TOKENS + item.token, pair = slot * PAIRS + lane_id();
+  const u32 slot = comm.rank * MAX_TOKENS + item.token, pair = slot * PAIRS + lane_id();
   for (int rank = item.segment; rank < WORLD; rank += Input::PER_ROW) {
     const bool here = to.rank == rank;
-    link.region<int>(rank, IDS_OFFSET)[pair] = !here ? -1 : EXPERT_LAYOUT ? to.local : to.expert;
-    link.region<float>(rank, WEIGHTS_OFFSET)[pair] = here ? item.weight : 0.f;
+    comm.region<int>(rank, IDS_OFFSET)[pair] = !here ? -1 : EXPERT_LAYOUT ? to.local : to.expert;
+    comm.region<float>(rank, WEIGHTS_OFFSET)[pair] = here ? item.weight : 0.f;
     // The caller may write over the ids that it is shown, so combine reads its rows from here.
     if (!EXPERT_LAYOUT)
-      link.region<int>(rank, POSITIONS_OFFSET)[pair] = !lane_id() && ranks >> rank & 1 ? slot : -1;
+      comm.region<int>(rank, POSITIONS_OFFSET)[pair] = !lane_id() && ranks >> rank & 1 ? slot : -1;
   }
 }
 
-DEVICE void remember(const Link& link, const Item& item, const Destination& to, u32 ranks) {
+DEVICE void remember(const CommContext& comm, const Item& item, const Destination& to, u32 ranks) {
   const u32 served = __ballot_sync(ALL_LANES, to.rank >= 0);
   if (to.token_active) ranks |= Route::ACTIVE;
-  if (lane_id() == 0) link.sent->routes[item.token] = {served, ranks};
-  if (lane_id() < PAIRS) link.sent->weights[item.token][lane_id()] = item.weight;
-  if (lane_id() < TOP_K && to.rank >= 0) atomicAdd(link.expert_load + to.expert, 1ull);
-  State& state = *link.state;
+  if (lane_id() == 0) comm.sent->routes[item.token] = {served, ranks};
+  if (lane_id() < PAIRS) comm.sent->weights[item.token][lane_id()] = item.weight;
+  if (lane_id() < TOP_K && to.rank >= 0) atomicAdd(comm.expert_load + to.expert, 1ull);
+  State& state = *comm.state;
   if (to.bad && !atomicExch(&state.bad_id_found, 1ull))
     state.bad_id = item.choice.id, state.bad_token = item.token, state.bad_k = lane_id();
 }
 
-DEVICE void put_row(const Link& link, const DispatchInput& in, const Item& item, u32 ranks,
+DEVICE void put_row(const CommContext& comm, const DispatchInput& in, const Item& item, u32 ranks,
                     float peak) {
-  const u64 slot = link.rank * MAX_TOKENS + item.token;
-#if QUANTIZE
+  const u64 slot = comm.rank * MAX_TOKENS + item.token;
+#if JIT_QUANTIZE
   const QuantizedSegment<QUANTIZE, SEND_UNROLL> quantized(item.input, peak);
 #endif
   while (ranks) {
-    const int rank = take_lowest(ranks);
-    uint4* row = link.region<uint4>(rank, ROWS_OFFSET) + slot * PAYLOAD_VECTORS;
-    float* scales = link.region<float>(rank, SCALES_OFFSET) + slot * SCALES;
-#if QUANTIZE
+    const int rank = pop_lowest_bit(ranks);
+    uint4* row = comm.region<uint4>(rank, ROWS_OFFSET) + slot * PAYLOAD_VECTORS;
+    float* scales = comm.region<float>(rank, SCALES_OFFSET) + slot * SCALES;
+#if JIT_QUANTIZE
     quantized.store(row, scales, item.segment);
 #else
     item.input.store(row, item.segment);
@@ -75,26 +77,28 @@ DEVICE void put_row(const Link& link, const DispatchInput& in, const Item& item,
 DEVICE u32 items_to_send(const DispatchInput& in) { return in.tokens * (Input::PER_ROW / RUN); }
 
 // The ranks in `skipped` get the pairs, but not the rows.
-DEVICE void send_rows(const Link& link, const DispatchInput& in, Step& step, u32 share, u32 shares,
-                      u32 skipped) {
-  Items items(items_to_send(in), share, shares);
+DEVICE void send_rows(const CommContext& comm, const DispatchInput& in, Epoch& epoch, u32 chunk,
+                      u32 chunks, u32 skipped) {
+  Items items(items_to_send(in), chunk, chunks);
   u32 number = items.current * RUN;
   Item item;
-  item.load(in, number);  // in flight together with the step
-  release_if_uncombined(link, step);
+  item.load(in, number);  // in flight together with the epoch
+  release_if_uncombined(comm, epoch);
   float peak = 0;
-  while (items.left() && !step.failed) {
-    const Destination to = locate(link, item.choice, item.token, lane_id(), ALL_LANES);
+  while (items.left() && !epoch.failed) {
+    const Destination to = locate(comm, item.choice, item.token, lane_id(), ALL_LANES);
     const u32 ranks = __reduce_or_sync(ALL_LANES, to.rank < 0 ? 0 : 1u << to.rank);
     if (QUANTIZE == TO_INT8 && item.segment == 0)
       peak = row_peak(in.x + u64(item.token) * INPUT_VECTORS);
-    put_row(link, in, item, ranks & ~skipped | in.keeps_own << link.rank, peak);
-    put_pairs(link, item, to, ranks);
-    if (item.segment == Input::PER_ROW - 1) remember(link, item, to, ranks);
+    put_row(comm, in, item, ranks & ~skipped | in.keeps_own << comm.rank, peak);
+    put_pairs(comm, item, to, ranks);
+    if (item.segment == Input::PER_ROW - 1) remember(comm, item, to, ranks);
     if (++number % RUN == 0) {
-      items.take(link.state->sending);
+      items.take(comm.state->sending);
       number = items.current * RUN;
     }
     item.load(in, number);
   }
 }
+
+}  // namespace exchange

@@ -40,7 +40,7 @@ class Link:
         assert team.group is not None
         self._group, self._rank, self._world = team.group, team.rank, team.size
         self._timeout = timeout
-        self._step = 0
+        self._epoch = 0
         self._wire = _wire_device(team.group, device)
         name = team.gather(uuid.uuid4().hex)[0]
 
@@ -59,7 +59,7 @@ class Link:
 
     def all_to_all(self, call: Call, rows: Tensor, counts: list[int]) -> Tensor:
         """Send `counts[r]` of the uint8 rows to each rank r; return the rows received, by rank."""
-        self._step += 1
+        self._epoch += 1
         incoming = self._meet(call, counts)
         sent = rows.to(self._wire)
         received = sent.new_empty((sum(incoming), rows.shape[1]))
@@ -81,11 +81,11 @@ class Link:
 
         def look() -> Attendance:
             ranks = sorted(seen.missing)
-            keys = [self._signal_key(self._step, rank) for rank in ranks]
+            keys = [self._signal_key(self._epoch, rank) for rank in ranks]
             notices, *signals = self._store.multi_get(["notices", *keys])
             for rank, signal in zip(ranks, signals, strict=True):
-                step, their_call, their_counts = json.loads(signal or b"[0, 0, []]")
-                if step == self._step:
+                epoch, their_call, their_counts = json.loads(signal or b"[0, 0, []]")
+                if epoch == self._epoch:
                     seen.missing.remove(rank)
                     incoming[rank] = their_counts[self._rank]
                     if their_call != call:
@@ -95,8 +95,8 @@ class Link:
             return seen
 
         try:
-            signal = json.dumps([self._step, call, counts])
-            self._store.set(self._signal_key(self._step, self._rank), signal)
+            signal = json.dumps([self._epoch, call, counts])
+            self._store.set(self._signal_key(self._epoch, self._rank), signal)
             faults = wait_for_peers(look, self._timeout)
         except RuntimeError as error:  # the store went down with the rank or node that hosted it
             raise Broken(dict.fromkeys(seen.missing, Fault.SILENT)) from error
@@ -105,8 +105,8 @@ class Link:
         return incoming
 
     @staticmethod
-    def _signal_key(step: int, rank: int) -> str:
-        return f"signal/{step & 1}/{rank}"
+    def _signal_key(epoch: int, rank: int) -> str:
+        return f"signal/{epoch & 1}/{rank}"
 
     def _finish(self, work: dist.Work) -> bool:
         """False if the transfer outlasts the timeout, or another rank has given it up."""
@@ -127,11 +127,11 @@ class Link:
         silent = peers.copy()
         with suppress(RuntimeError):
             self._store.append("stuck", f"{self._rank} ")
-            keys = [self._signal_key(self._step + 1, rank) for rank in range(self._world)]
+            keys = [self._signal_key(self._epoch + 1, rank) for rank in range(self._world)]
             for _ in polls(_ROLL_CALL):
                 stuck, *signals = self._store.multi_get(["stuck", *keys])
                 silent -= set(map(int, stuck.split()))
-                silent -= {r for r, s in enumerate(signals) if s and json.loads(s)[0] > self._step}
+                silent -= {r for r, s in enumerate(signals) if s and json.loads(s)[0] > self._epoch}
         if self._wire.type == "cuda":  # or its kernel would wait for ever
             self._group.abort()
         return dict.fromkeys(silent or peers, Fault.SILENT)

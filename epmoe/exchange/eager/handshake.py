@@ -1,4 +1,4 @@
-"""How a CPU waits for its peers at one step, and whom it blames when they do not come."""
+"""How a CPU waits for its peers at one epoch, and whom it blames when they do not come."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -11,7 +11,7 @@ Faults = Mapping[int, Fault]
 
 
 class Call(IntEnum):
-    """What a rank does at a step. Ranks that differ are out of step."""
+    """What a rank does at an epoch. Ranks that differ are out of step."""
 
     DISPATCH_EXPERT = 1
     DISPATCH_RANK = 2

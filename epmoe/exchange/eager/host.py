@@ -11,11 +11,11 @@ from epmoe.exchange.eager.backend import EagerBackend, as_bytes
 from epmoe.exchange.eager.handshake import Attendance, Call, Faults, wait_for_peers
 from epmoe.exchange.faults import Fault, notice
 from epmoe.exchange.window.host import fence, map_windows
-from epmoe.exchange.window.layout import FIRST_STEP, WindowLayout
+from epmoe.exchange.window.layout import FIRST_EPOCH, WindowLayout
 from epmoe.exchange.window.team import Team
 
-_STEP_BITS = 32
-_STEP_MASK = (1 << _STEP_BITS) - 1
+_EPOCH_BITS = 32
+_EPOCH_MASK = (1 << _EPOCH_BITS) - 1
 
 
 class _Flags:
@@ -40,7 +40,7 @@ class HostBackend(EagerBackend):
         self._peers = [layout.views(torch.frombuffer(w, dtype=torch.uint8)) for w in windows]
         super().__init__(config, team, timeout, self._peers[team.rank])
         self._waited = [0.0] * team.size
-        self._step = FIRST_STEP - 1
+        self._epoch = FIRST_EPOCH - 1
         self._call = Call.COMBINE_EXPERT
 
     @torch.inference_mode()
@@ -134,22 +134,22 @@ class HostBackend(EagerBackend):
         return self._peers[rank]["returns"][self._rank * self._config.max_tokens + tokens]
 
     def _begin(self, call: Call) -> None:
-        self._step += 1
+        self._epoch += 1
         self._call = call
 
     def _release(self) -> None:
         fence()
         for flags in self._flags:
             # The whole count: this word is rarely written, so a wrapped one could look fresh.
-            flags.releases[self._rank] = self._step
+            flags.releases[self._rank] = self._epoch
         if faults := self._wait(for_release=True):
             self._fail(faults)
 
     def _signal(self) -> None:
         fence()
-        word = self._call << _STEP_BITS | self._step & _STEP_MASK
+        word = self._call << _EPOCH_BITS | self._epoch & _EPOCH_MASK
         for flags in self._flags:
-            flags.signals[self._step & 1][self._rank] = word
+            flags.signals[self._epoch & 1][self._rank] = word
 
     def _wait(self, for_release: bool = False) -> Faults:
         start, last_missed = time.monotonic(), {}
@@ -174,15 +174,15 @@ class HostBackend(EagerBackend):
         # A rank writes its release, its signal and its notice in that order; read them backwards.
         notices = flags.notices.tolist()
         fence()
-        signals = flags.signals[self._step & 1][: self._world].tolist()
+        signals = flags.signals[self._epoch & 1][: self._world].tolist()
         fence()
         for rank, word in enumerate(signals):
-            signalled = word & _STEP_MASK == self._step & _STEP_MASK
-            released = flags.releases[rank] == self._step
+            signalled = word & _EPOCH_MASK == self._epoch & _EPOCH_MASK
+            released = flags.releases[rank] == self._epoch
             if for_release:
                 arrived, elsewhere = released, signalled
             else:
-                arrived = signalled and word >> _STEP_BITS == self._call
+                arrived = signalled and word >> _EPOCH_BITS == self._call
                 elsewhere = signalled or (released and combining)
             if not arrived:
                 (seen.out_of_step if elsewhere else seen.missing).add(rank)

@@ -17,8 +17,8 @@ from epmoe.config import (
 from epmoe.placement import map_experts
 
 MAX_SIGNALS = 512  # blocks of a sending kernel, each of which signals for itself
-# Signals carry the low 32 bits of a step. Starting here, every run crosses their wrap-around.
-FIRST_STEP = 2**32 - 4
+# Signals carry the low 32 bits of an epoch. Starting here, every run crosses their wrap-around.
+FIRST_EPOCH = 2**32 - 4
 _ALIGNMENT = 1024
 
 
@@ -47,7 +47,7 @@ class WindowLayout:
         # Exact combine needs a row for each (token, pair), the others one for each (rank, token).
         returned_rows = tokens * (max(world, pairs) if config.combine == "exact" else world)
         shapes: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
-            # Two sets, used in turn: a rank that is one step ahead must not erase an unread one.
+            # Two sets, used in turn: a rank that is one epoch ahead must not erase an unread one.
             "signals": ((2, MAX_SIGNALS, world), torch.int64),
             "releases": ((world,), torch.int64),
             "notices": ((world,), torch.int64),

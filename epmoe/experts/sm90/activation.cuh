@@ -1,6 +1,6 @@
 // The activations, in fp32.
 #pragma once
-#include "schedule.cuh"
+#include "experts/sm90/constants.cuh"
 
 DEVICE float times_sigmoid(float value, float argument) {
   float power, share;

@@ -1,8 +1,8 @@
-// Zeroes the FFN's new counters. Unlike a memset, it lets the launches around it overlap.
+// Zeroes the FFN's new counters. Unlike a memset, it keeps the chain of PDL launches whole.
 #include "ptx.cuh"
 
 extern "C" __global__ void clear_counters(u32* counters, u32 size) {
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_launch_dependents();
   for (u32 i = threadIdx.x; i < size; i += blockDim.x) counters[i] = 0;
 }

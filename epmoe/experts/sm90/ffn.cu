@@ -1,14 +1,15 @@
-// The experts on rows that lie packed, expert after expert.
-#include "block.cuh"
+// The experts on rows that lie packed, expert after expert. constants.cuh declares its constants,
+// and cta.cuh its warp roles and barriers.
+#include "experts/sm90/cta.cuh"
 
-extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
-    expert_ffn(const __grid_constant__ Maps maps, const __grid_constant__ Arguments a) {
-  Shared& s = prepare_block(maps);
-  if constexpr (CLUSTER > 1) meet_cluster();
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+extern "C" __global__ void __launch_bounds__(CTA_THREADS, 1)
+    expert_ffn(const __grid_constant__ TensorMaps maps, const __grid_constant__ Params p) {
+  SharedStorage& s = prepare_cta(maps);
+  if constexpr (CLUSTER > 1) cluster_sync_relaxed();
+  pdl_wait();
+  pdl_launch_dependents();
   const auto counts = [&](u32 expert) -> int {
-    return a.counts ? a.counts[expert] : a.capacity / a.experts;
+    return p.counts ? p.counts[expert] : p.capacity / p.experts;
   };
-  run_block(s, maps, a, counts, take_ticket(a), [](u32, Ring&) { return 0u; });
+  run_cta(s, maps, p, counts, claim_tile_index(p), [](u32, PipelineState&) { return 0u; });
 }

@@ -1,118 +1,128 @@
-// What a block's warps share: the queue of tiles, the ring of stages, and the launch's arguments.
+// What a CTA's warps share: the kernel's parameters, shared memory and the pipeline's barriers.
+// cta.cuh tells which warp arrives on which barrier.
 #pragma once
-#include "async.cuh"
-#include "schedule.cuh"
-#include "values.cuh"
+#include "experts/sm90/scheduler.cuh"
+#include "sm90/tma.cuh"
+#include "warp.cuh"
 
-// With GATHERED, some warps fetch the first GEMM's rows one by one, and a list tells where each row
-// of the second GEMM goes. These are the arrivals with which a stage's rows and scales come.
-constexpr u32 ROW_ARRIVALS = GATHERED ? 32 * GATHERERS : FP8 ? 33 : 1;
+struct TensorMaps {
+  TensorMap x, gate_up, intermediate, down;
+};
 
-// Results leave through shared memory in chunks, which are smaller where room is short.
-constexpr u32 CHUNK_ROWS = FP8 || CONSUMERS > 2 ? 32 : 64;
-constexpr u32 CHUNK_BYTES = CHUNK_ROWS * 128, STAGING_BYTES = CONSUMERS * 2 * CHUNK_BYTES;
-// The scheduler leads the slowest reader by at most a tile for each stage, and three more.
+struct Params {
+  const int* counts;  // rows of each expert; if null, every expert takes all the rows of x
+  const u8* gate_up;
+  const Value* gate_up_bias;
+  const Value* down_bias;
+  const float* x_scales;  // [row, K block]
+  const float* gate_up_scales;
+  const float* down_scales;
+  u8* intermediate;
+  float* intermediate_scales;  // [K block, row]
+  u8* out;
+  // SCHEDULER_WORDS, then the finished GEMM 1 tiles of each M block, then split-K arrivals. A
+  // launch finds them at zero, and leaves them so.
+  u32* counters;
+  float4* partials;  // split-K's fp32 accumulators
+  u32 experts, capacity, max_m_blocks, group_m;
+};
+
+enum SchedulerWord { NEXT_TILE, ENDED_CTAS };
+
+// The arrivals on `full` that bring a stage's rows: each gathering thread, or else TMA's issuer and
+// the 32 lanes that copy scales.
+constexpr u32 ROW_ARRIVALS = GATHERED ? 32 * GATHER_WARPS : SCALED ? 33 : 1;
+
+// The epilogue transposes through two buffers for each consumer, of EPILOGUE_M rows of 128 bytes.
+constexpr u32 EPILOGUE_M = TOKENS_ARE_A || CONSUMERS > 2 ? 32 : 64;
+constexpr u32 EPILOGUE_BYTES = EPILOGUE_M * 128, STAGING_BYTES = CONSUMERS * 2 * EPILOGUE_BYTES;
+
+// The scheduler leads the slowest reader by at most a tile for each stage, and three more, so the
+// queue needs no barrier for its free slots.
 constexpr u32 QUEUE = 16;
 static_assert(MAX_STAGES + 4 <= QUEUE);
 
 struct StageScales {
-  float weights[2], rows[TILE_ROWS];
+  float weights[2], rows[BLOCK_M];
 };
 
-struct Bookkeeping {
+struct SharedControl {
   Tile tiles[QUEUE];
-  Barrier posted[QUEUE], full[MAX_STAGES], empty[MAX_STAGES];
-  Barrier tile_wanted, stored, published;
-  Barrier listed[2], list_unused[2];
-  u64 lists[2][GATHERED ? TILE_ROWS : 1];  // the second GEMM's tiles take turns
-  StageScales scales[FP8 ? MAX_STAGES : 1];
-  int2 runs[GATHERED ? KEPT_RUNS : 1];  // see `Inbox`
+  MBarrier posted[QUEUE], full[MAX_STAGES], empty[MAX_STAGES];
+  MBarrier tile_wanted, stored, published;
+  MBarrier targets_full[2], targets_empty[2];
+  u64 targets[2][GATHERED ? BLOCK_M : 1];  // where each row of a GEMM 2 tile goes
+  StageScales scales[SCALED ? MAX_STAGES : 1];
+  int2 runs[GATHERED ? CACHED_RUNS : 1];  // for the fused layer's `Inbox`
 };
 
-constexpr u32 PIPELINE_BYTES = (SHARED_BYTES - STAGING_BYTES - sizeof(Bookkeeping)) / 1024 * 1024;
+constexpr u32 PIPELINE_BYTES = (SMEM_BYTES - STAGING_BYTES - sizeof(SharedControl)) / 1024 * 1024;
 
-struct Buffers {
+struct SharedBuffers {
   u8 pipeline[PIPELINE_BYTES];
   u8 staging[STAGING_BYTES];
 };
 
-struct Shared : Buffers, Bookkeeping {};
-static_assert(sizeof(Shared) <= SHARED_BYTES);
+struct SharedStorage : SharedBuffers, SharedControl {};
+static_assert(sizeof(SharedStorage) <= SMEM_BYTES);
 
-enum TicketWord { NEXT_TICKET, ENDED_BLOCKS };
+DEVICE u32 cta_rank() { return blockIdx.x % CLUSTER; }
 
-struct Arguments {
-  const int* counts;  // without them, every expert takes all the rows of x
-  const u8* gate_up;
-  const Value* first_bias;
-  const Value* second_bias;
-  const float* x_scales;
-  const float* first_scales;
-  const float* second_scales;
-  u8* inner;
-  float* inner_scales;  // [group, row]
-  u8* out;
-  // Those of `TicketWord`, then finished tiles for each row tile, then split-K arrivals. A launch
-  // finds them at zero, and leaves them so.
-  u32* counters;
-  float4* partials;
-  u32 experts, capacity, max_row_tiles, band;
-};
-
-DEVICE u32 block_rank() { return blockIdx.x % CLUSTER; }
-DEVICE u32* finished_tiles(const Arguments& a, const Tile& tile) {
-  return a.counters + TICKET_WORDS + tile.row_tile;
+DEVICE u32* finished_tiles(const Params& p, const Tile& tile) {
+  return p.counters + SCHEDULER_WORDS + tile.m_block;
 }
 
-// Through a shuffle, the compiler knows that a value is the same in all lanes.
-DEVICE u32 uniform(u32 value) { return __shfl_sync(ALL_LANES, value, 0); }
+// A stage is K_ATOMS atoms. Each holds BLOCK_N weight rows, then the tile's token rows.
+__host__ __device__ constexpr u32 atom_bytes(u32 rows) {
+  return (BLOCK_N * WEIGHT_ATOM_BYTES / 128 + rows) * 128;
+}
+static_assert(PIPELINE_BYTES >= 2 * K_ATOMS * atom_bytes(BLOCK_M));
 
-__host__ __device__ constexpr u32 slab_bytes(u32 rows) { return (WEIGHT_ROWS + rows) * 128; }
-static_assert(PIPELINE_BYTES >= 2 * SLABS * slab_bytes(TILE_ROWS));
+// A warp's position in the ring of stages, whose size and number are set at run time.
+struct PipelineState {
+  u32 atom_size, stages, stage = 0, parity = 0;
 
-// A position in the ring of stages. A slab holds its weights, then its rows.
-struct Ring {
-  u32 slab_size, stages, stage = 0, parity = 0;
-
-  DEVICE explicit Ring(const Tile& any)
-      : slab_size(slab_bytes(any.tallest * BOX_ROWS)), stages(any.stages) {}
+  DEVICE explicit PipelineState(const Tile& any)
+      : atom_size(atom_bytes(any.max_boxes * BOX_M)), stages(any.stages) {}
 
   DEVICE void advance() {
     if (++stage == stages) stage = 0, parity ^= 1;
   }
 
-  DEVICE u32 weights(Shared& s, u32 slab) const {
-    return shared_address(s.pipeline) + (stage * SLABS + slab) * slab_size;
+  DEVICE u32 weights(SharedStorage& s, u32 atom) const {
+    return smem_address(s.pipeline) + (stage * K_ATOMS + atom) * atom_size;
   }
 
-  DEVICE u32 rows(Shared& s, u32 slab) const { return weights(s, slab) + slab_bytes(0); }
+  DEVICE u32 rows(SharedStorage& s, u32 atom) const { return weights(s, atom) + atom_bytes(0); }
 };
 
-DEVICE Tile nth_tile(Shared& s, u32 n) {
+// Waits until the scheduler has posted this CTA's n-th tile.
+DEVICE Tile nth_tile(SharedStorage& s, u32 n) {
   s.posted[n % QUEUE].wait(n / QUEUE % 2);
   return s.tiles[n % QUEUE];
 }
 
-// A stage holds rows from every block of the cluster, so each of them is told.
-DEVICE void release_stage(Shared& s, u32 stage) {
+// By a consumer warp. Every CTA of the cluster multicasts into the stage, so each of them is told.
+DEVICE void release_stage(SharedStorage& s, u32 stage) {
   const u32 lane = threadIdx.x % 32;
   if constexpr (CLUSTER > 1) {
-    if (lane < CLUSTER) s.empty[stage].arrive_in_block(lane);
+    if (lane < CLUSTER) s.empty[stage].arrive_remote(lane);
   } else {
     if (lane == 0) s.empty[stage].arrive();
   }
 }
 
-// Where the rows of a tile's results start.
-template <class G> struct Results {
+// The addresses of a tile's output rows.
+template <class G> struct OutputRows {
   static constexpr u64 ROW_BYTES = G::WIDTH * (G::SECOND ? sizeof(Value) : OPERAND_BYTES);
   u8* first;
-  const u64* list;
+  const u64* targets;
 
-  DEVICE Results(const Arguments& a, const Tile& tile, const u64* list)
-      : first((G::SECOND ? a.out : a.inner) + tile.first_row * ROW_BYTES), list(list) {}
+  DEVICE OutputRows(const Params& p, const Tile& tile, const u64* targets)
+      : first((G::SECOND ? p.out : p.intermediate) + tile.first_row * ROW_BYTES),
+        targets(targets) {}
 
-  DEVICE u8* row(u32 number) const {
-    return GATHERED && G::SECOND ? reinterpret_cast<u8*>(list[number]) : first + number * ROW_BYTES;
+  DEVICE u8* row(u32 i) const {
+    return GATHERED && G::SECOND ? reinterpret_cast<u8*>(targets[i]) : first + i * ROW_BYTES;
   }
 };

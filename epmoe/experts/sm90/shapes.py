@@ -5,53 +5,56 @@ from typing import NamedTuple
 import torch
 
 from epmoe import jit
-from epmoe.config import FP8
 from epmoe.experts.problem import Problem, is_gated
+from epmoe.formats import PLAIN, WeightFormat
 
-TICKET_WORDS = 32  # the ticket counter has a cache line to itself
-KEPT_RUNS = 384  # a gathering block keeps the counts of so many (source, expert) at hand
-SHARED_BYTES = 227 * 1024
-_WAIT_LIMIT_SECONDS = 60
+SCHEDULER_WORDS = 32  # so that the tile counter has a cache line to itself
+CACHED_RUNS = 384
+SMEM_BYTES = 227 * 1024  # the most that a CTA may have
 
 
 class Tiling(NamedTuple):
-    """Upper bounds, within which the kernel fits its tiles and stages to the counts."""
+    """constants.cuh says what each field means."""
 
-    tile_rows: int
-    box_rows: int  # in one copy
-    consumers: int  # warpgroups, each with its panels of weights, or in FP8 with 64 tokens
-    cluster: int  # blocks that share their rows by multicast
-    slabs: int  # of 128 summed bytes, in one step
+    block_m: int
+    block_n: int
+    k_atoms: int
+    box_m: int
+    consumers: int
+    cluster: int
     max_stages: int
-    lookahead_steps: int  # before a tile's last load, the next ticket is taken
-    prefetch_bytes: int  # by each block, at its start
-    panels: int = 1  # of 64 weight rows, for each consumer
-    gatherers: int = 2  # warps that fetch rows
+    lookahead: int
+    prefetch_bytes: int
+    gather_warps: int = 2
 
 
-# Small tiles keep every SM reading weights to the end; large ones keep the tensor cores fed.
+# Narrow tiles keep every SM reading weights to the end; large ones keep the tensor cores fed.
 SMALL = Tiling(
-    tile_rows=128,
-    box_rows=16,
+    block_m=128,
+    block_n=64,
+    k_atoms=2,
+    box_m=16,
     consumers=1,
     cluster=1,
-    slabs=2,
     max_stages=4,
-    lookahead_steps=2,
+    lookahead=2,
     prefetch_bytes=32768,
 )
 LARGE = Tiling(
-    tile_rows=256,
-    box_rows=32,
+    block_m=256,
+    block_n=128,
+    k_atoms=1,
+    box_m=32,
     consumers=2,
     cluster=2,
-    slabs=1,
     max_stages=12,
-    lookahead_steps=3,
+    lookahead=3,
     prefetch_bytes=0,
 )
-SMALL_FP8 = SMALL._replace(consumers=2, slabs=1)
-LARGE_FP8 = SMALL_FP8._replace(box_rows=64)  # so that few tiles leave a consumer half idle
+# Where tokens are wgmma's A operand, each consumer takes 64 of them. With many rows, tiles are
+# cut at multiples of 64, so that few leave a consumer half idle.
+SMALL_TOKENS_A = SMALL._replace(block_n=256, consumers=2, k_atoms=1)
+LARGE_TOKENS_A = SMALL_TOKENS_A._replace(box_m=64)
 
 
 class Shape(NamedTuple):
@@ -59,70 +62,81 @@ class Shape(NamedTuple):
 
     dtype: torch.dtype  # of the result
     hidden: int
-    inner: int
+    intermediate: int
     activation: str = "swiglu"
-    first_biased: bool = False
-    second_biased: bool = False
+    gate_up_bias: bool = False
+    down_bias: bool = False
     splits: tuple[int, int] = (1, 1)
     tiling: Tiling = LARGE
-    fp8: bool = False
-    gathered: bool = False  # rows come from a window, and results go to their owners'
+    format: WeightFormat = PLAIN
+    gathered: bool = False
 
-    def weight_rows(self) -> int:
-        """In one block's tile."""
-        return 256 if self.fp8 else 64 * self.tiling.panels * self.tiling.consumers
+    @property
+    def operand(self) -> torch.dtype:
+        return self.format.operand_dtype(self.dtype)
+
+    @property
+    def weight_atom_bytes(self) -> int:
+        stored = self.dtype if self.format.is_plain else self.format.storage[0]
+        return 128 // self.operand.itemsize * stored.itemsize // self.format.packed
 
     def threads(self) -> int:
-        return 128 * self.tiling.consumers + 32 * (2 + self.tiling.gatherers)
+        return 128 * self.tiling.consumers + 32 * (2 + self.tiling.gather_warps)
 
-    def columns(self) -> tuple[int, int]:
-        """Of tiles, in each GEMM."""
-        weight_rows = self.weight_rows() * self.tiling.cluster
-        first = self.inner * (2 if is_gated(self.activation) else 1)
+    def n_blocks(self) -> tuple[int, int]:
+        """Of each GEMM."""
+        weight_rows = self.tiling.block_n * self.tiling.cluster
+        first = self.intermediate * (2 if is_gated(self.activation) else 1)
         return -(-first // weight_rows), -(-self.hidden // weight_rows)
 
-    def strips(self) -> int:
-        """The most panels that cover one row tile of a GEMM, split-K aside."""
-        tiling = self.tiling
-        return max(self.columns()) * tiling.consumers * tiling.panels * tiling.cluster
+    def n_slices(self) -> int:
+        return max(self.n_blocks()) * self.tiling.cluster * self.tiling.block_n // 64
 
-    def constants(self) -> dict[str, int | str]:
+    def constants(self) -> jit.Constants:
+        mainloop = self.format.mainloop
         return {
-            "Value": jit.dtype_name(self.dtype),
-            "PTX_TYPE": '"bf16"' if self.dtype == torch.bfloat16 else '"f16"',
-            "FP8": self.fp8,
-            "GATHERED": self.gathered,
+            "VALUE": jit.dtype_name(self.dtype),
             "HIDDEN": self.hidden,
-            "INNER": self.inner,
+            "INTERMEDIATE": self.intermediate,
             "ACTIVATION": self.activation,
-            "FIRST_BIASED": self.first_biased,
-            "SECOND_BIASED": self.second_biased,
-            "FIRST_SPLITS": self.splits[0],
-            "SECOND_SPLITS": self.splits[1],
-            "STRIPS": self.strips(),
-            "SHARED_BYTES": SHARED_BYTES,
-            "KEPT_RUNS": KEPT_RUNS,
-            "TICKET_WORDS": TICKET_WORDS,
-            "WAIT_LIMIT_SECONDS": _WAIT_LIMIT_SECONDS,
-            **{name.upper(): f"{value:d}u" for name, value in self.tiling._asdict().items()},
+            "GEMM1_HAS_BIAS": self.gate_up_bias,
+            "GEMM2_HAS_BIAS": self.down_bias,
+            "GATHERED": self.gathered,
+            "MAINLOOP_HEADER": f'"experts/sm90/{mainloop.header}"',
+            "OPERAND_BYTES": self.operand.itemsize,
+            "WEIGHT_ATOM_BYTES": self.weight_atom_bytes,
+            "GATE_ROWS": mainloop.gate_rows,
+            "SCALED": self.format.quantize is not None,
+            "TOKENS_ARE_A": mainloop.tokens_are_a,
+            **{name.upper(): value for name, value in self.tiling._asdict().items()},
+            "GEMM1_SPLIT_K": self.splits[0],
+            "GEMM2_SPLIT_K": self.splits[1],
+            "SMEM_BYTES": SMEM_BYTES,
+            "SCHEDULER_WORDS": SCHEDULER_WORDS,
+            "N_SLICES": self.n_slices(),
+            "CACHED_RUNS": CACHED_RUNS,
         }
 
 
 def choose_shape(problem: Problem, capacity: int) -> Shape:
     """The host knows only the room for rows, which is often several times their number."""
-    experts, hidden, inner = problem.down.shape
-    small = capacity // experts <= SMALL.tile_rows and not problem.batch_invariant
-    biased = problem.gate_up_bias is not None, problem.down_bias is not None
-    form = problem.out.dtype, hidden, inner, problem.activation, *biased
-    if problem.down.dtype == FP8:
-        return Shape(*form, tiling=SMALL_FP8 if small else LARGE_FP8, fp8=True)
+    weights = problem.weights
+    format, (experts, hidden, intermediate) = weights.format, weights.sizes
+    small = capacity // experts <= SMALL.block_m and not problem.batch_invariant
+    if format.mainloop.tokens_are_a:
+        tiling = SMALL_TOKENS_A if small else LARGE_TOKENS_A
+    else:
+        tiling = SMALL if small else LARGE
+    biased = weights.gate_up_bias is not None, weights.down_bias is not None
     split_k = problem.split_k or 1
-    shape = Shape(*form, (split_k, split_k), SMALL if small else LARGE)
-    if problem.split_k or not small:
+    form = problem.out.dtype, hidden, intermediate, problem.activation, *biased
+    shape = Shape(*form, (split_k, split_k), tiling, format)
+    if problem.split_k or not small or not format.mainloop.splits_k:
         return shape
-    # A split pays only where its tiles are long and would leave half of the SMs idle.
+    # A split pays only where K is long and the tiles would leave half of the SMs idle.
+    sms = jit.sm_count(weights.down.device)
     first, second = (
-        2 if depth >= 4096 and 2 * experts * columns <= jit.sm_count(problem.down.device) else 1
-        for depth, columns in zip((hidden, inner), shape.columns(), strict=True)
+        2 if k >= 4096 and 2 * experts * n_blocks <= sms else 1
+        for k, n_blocks in zip((hidden, intermediate), shape.n_blocks(), strict=True)
     )
     return shape._replace(splits=(first, second))

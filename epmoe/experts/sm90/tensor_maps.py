@@ -1,6 +1,6 @@
-"""The descriptions by which Hopper's copy engine reads rows and weights.
+"""The tensor maps by which TMA reads rows and weights.
 
-They count pairs of bytes, whatever the dtype.
+Their elements are 16 bits wide whatever the dtype, and a box is one swizzle atom wide.
 """
 
 import ctypes
@@ -8,10 +8,9 @@ import functools
 
 from torch import Tensor
 
-from epmoe.config import FP8, FP8_GROUP
-from epmoe.jit.launcher import checked, driver
-
-_SLAB = 64  # the width of a box
+from epmoe.experts.sm90.shapes import Shape
+from epmoe.jit.launcher import checked, driver, primary_context
+from epmoe.jit.structs import SCALARS, Struct
 
 
 @functools.lru_cache(maxsize=4096)
@@ -21,12 +20,10 @@ def _tensor_map(
     sizes: tuple[int, ...],
     strides: tuple[int, ...],
     box: tuple[int, ...],
-) -> bytes:
+) -> Struct:
     """Axes go innermost first, and `strides` leaves that one out."""
     cuda = driver()
-    context = checked(cuda.cuDevicePrimaryCtxRetain(device), "open the device")
-    checked(cuda.cuCtxPushCurrent(context), "select the device")
-    try:
+    with primary_context(device):
         result = cuda.cuTensorMapEncodeTiled(
             cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
             len(sizes),
@@ -36,39 +33,33 @@ def _tensor_map(
             [cuda.cuuint32_t(size) for size in box],
             [cuda.cuuint32_t(1)] * len(sizes),
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{2 * box[0]}B"),
             cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
-    finally:
-        cuda.cuCtxPopCurrent()
-        cuda.cuDevicePrimaryCtxRelease(device)
     encoded = checked(result, f"describe a tensor with axes {sizes}")
-    return ctypes.string_at(encoded.getPtr(), 128)
+    return SCALARS["TensorMap"].from_buffer_copy(ctypes.string_at(encoded.getPtr(), 128))
 
 
-def rows_map(rows: Tensor, box_rows: int) -> bytes:
+def rows_map(rows: Tensor, shape: Shape) -> Struct:
     height, width = rows.shape[0], rows.shape[1] * rows.itemsize // 2
-    box = (_SLAB, box_rows)
+    box = (64, shape.tiling.box_m)
     return _tensor_map(rows.get_device(), rows.data_ptr(), (width, height), (width,), box)
 
 
-def weights_map(weights: Tensor, gated: bool, box_rows: int) -> bytes:
+def weights_map(weights: Tensor, shape: Shape, gated: bool) -> Struct:
     experts, height, width = weights.shape
-    width = width * weights.itemsize // 2
+    width, atom = width * weights.itemsize // 2, shape.weight_atom_bytes // 2
+    block_n, gate_rows = shape.tiling.block_n, shape.format.mainloop.gate_rows
     axes: tuple[tuple[int, ...], ...]
     if not gated:
-        axes = (width, height, experts), (width, height * width), (_SLAB, box_rows, 1)
-    elif weights.dtype == FP8:  # a box takes a block of the gate, and that of up
+        axes = (width, height, experts), (width, height * width), (atom, block_n, 1)
+    elif 2 * gate_rows == block_n:  # a box takes its gate rows, then its up rows
+        axes = (width, height // 2, 2 * experts), (width, height // 2 * width), (atom, gate_rows, 2)
+    else:  # a box takes some gate rows, their up rows, the next gate rows, and so on
         axes = (
-            (width, height // 2, 2 * experts),
-            (width, height // 2 * width),
-            (_SLAB, FP8_GROUP, 2),
-        )
-    else:  # a box takes 8 gate rows, their 8 up rows, the next 8 gate rows, and so on
-        axes = (
-            (width, 8, 2, height // 16, experts),
-            (width, height // 2 * width, 8 * width, height * width),
-            (_SLAB, 8, 2, box_rows // 16, 1),
+            (width, gate_rows, 2, height // (2 * gate_rows), experts),
+            (width, height // 2 * width, gate_rows * width, height * width),
+            (atom, gate_rows, 2, block_n // (2 * gate_rows), 1),
         )
     return _tensor_map(weights.get_device(), weights.data_ptr(), *axes)

@@ -1,6 +1,6 @@
 """The grouped GEMMs in Triton for FP8 weights, on any GPU.
 
-A tile is one block of weight scales wide and a step is one block deep, so a step's product takes
+A tile is one block of weight scales wide and BLOCK_K is one block deep, so each product takes
 one factor for the weights and one for each row. The first GEMM's tile is also one group of the
 second GEMM's rows, which lets its epilogue quantise them. Tensors are passed as bytes, because
 Triton has no e4m3 type on Ampere.
@@ -58,27 +58,27 @@ def quantize_rows(  # type: ignore[no-untyped-def]
     counts,
     experts,
     capacity,
-    WIDTH: tl.constexpr,
+    N: tl.constexpr,
     EXPERT_SLOTS: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
 ):
     """The experts' rows only, which are often far fewer than there is room for."""
-    COLUMNS: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
-    _, _, ends, _, _ = lay_out_experts(counts, experts, capacity, EXPERT_SLOTS, TILE_ROWS)
+    N_BLOCKS: tl.constexpr = (N + GROUP - 1) // GROUP
+    _, _, ends, _, _ = lay_out_experts(counts, experts, capacity, EXPERT_SLOTS, BLOCK_M)
     end = tl.max(ends)
-    ticket, tickets = tl.program_id(0), tl.cdiv(end, TILE_ROWS) * COLUMNS
-    while ticket < tickets:
-        rows = (ticket // COLUMNS * TILE_ROWS + tl.arange(0, TILE_ROWS)).to(tl.int64)[:, None]
-        channels = (ticket % COLUMNS * GROUP + tl.arange(0, GROUP))[None, :]
-        valid = (rows < end) & (channels < WIDTH)
-        values = tl.load(source + rows * WIDTH + channels, mask=valid, other=0.0)
+    tile_index, tiles = tl.program_id(0), tl.cdiv(end, BLOCK_M) * N_BLOCKS
+    while tile_index < tiles:
+        rows = (tile_index // N_BLOCKS * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
+        channels = (tile_index % N_BLOCKS * GROUP + tl.arange(0, GROUP))[None, :]
+        valid = (rows < end) & (channels < N)
+        values = tl.load(source + rows * N + channels, mask=valid, other=0.0)
         codes, scales = _to_e4m3(values.to(tl.float32))
-        tl.store(target + rows * WIDTH + channels, codes, mask=valid)
-        tl.store(target_scales + rows * COLUMNS + ticket % COLUMNS, scales, mask=rows < end)
-        ticket += tl.num_programs(0)
+        tl.store(target + rows * N + channels, codes, mask=valid)
+        tl.store(target_scales + rows * N_BLOCKS + tile_index % N_BLOCKS, scales, mask=rows < end)
+        tile_index += tl.num_programs(0)
 
 
-@triton.jit(do_not_specialize=["experts", "capacity", "band"])
+@triton.jit(do_not_specialize=["experts", "capacity", "group_m"])
 def grouped_gemm(  # type: ignore[no-untyped-def]
     source,
     weights,
@@ -90,65 +90,69 @@ def grouped_gemm(  # type: ignore[no-untyped-def]
     counts,
     experts,
     capacity,
-    band,
-    DEPTH: tl.constexpr,
-    WIDTH: tl.constexpr,
+    group_m,
+    K: tl.constexpr,
+    N: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     NATIVE: tl.constexpr,
     EXPERT_SLOTS: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
 ):
     """target = activation(source @ weights.T + biases), quantised if it has scales."""
-    COLUMNS: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
-    STEPS: tl.constexpr = (DEPTH + GROUP - 1) // GROUP
+    N_BLOCKS: tl.constexpr = (N + GROUP - 1) // GROUP
+    K_BLOCKS: tl.constexpr = (K + GROUP - 1) // GROUP
     MATRICES: tl.constexpr = 2 if GATED else 1  # in one expert's weights
 
-    layout = lay_out_experts(counts, experts, capacity, EXPERT_SLOTS, TILE_ROWS)
+    layout = lay_out_experts(counts, experts, capacity, EXPERT_SLOTS, BLOCK_M)
     _, _, _, heights, _ = layout
-    ticket, tickets = tl.program_id(0), tl.sum(heights) * COLUMNS
-    while ticket < tickets:
-        expert, rows, row_valid, column = find_tile(ticket, layout, band, COLUMNS, 1, TILE_ROWS)
-        channels = (column * GROUP + tl.arange(0, GROUP))[None, :]
-        channel_valid = channels < WIDTH
-        weight_rows = expert.to(tl.int64) * (MATRICES * WIDTH) + channels
-        blocks = weight_scales + (expert.to(tl.int64) * (MATRICES * COLUMNS) + column) * STEPS
+    tile_index, tiles = tl.program_id(0), tl.sum(heights) * N_BLOCKS
+    while tile_index < tiles:
+        expert, rows, row_valid, n_block = find_tile(
+            tile_index, layout, group_m, N_BLOCKS, 1, BLOCK_M
+        )
+        channels = (n_block * GROUP + tl.arange(0, GROUP))[None, :]
+        channel_valid = channels < N
+        weight_rows = expert.to(tl.int64) * (MATRICES * N) + channels
+        blocks = weight_scales + (expert.to(tl.int64) * (MATRICES * N_BLOCKS) + n_block) * K_BLOCKS
 
-        gate = tl.zeros((TILE_ROWS, GROUP), tl.float32)
-        up = tl.zeros((TILE_ROWS, GROUP), tl.float32)
-        for step in range(STEPS):
-            k = step * GROUP + tl.arange(0, GROUP)
+        gate = tl.zeros((BLOCK_M, GROUP), tl.float32)
+        up = tl.zeros((BLOCK_M, GROUP), tl.float32)
+        for k_block in range(K_BLOCKS):
+            k = k_block * GROUP + tl.arange(0, GROUP)
             left_valid, right_valid = row_valid, channel_valid
-            if STEPS * GROUP > DEPTH:
-                left_valid &= k[None, :] < DEPTH
-                right_valid &= k[:, None] < DEPTH
-            left = tl.load(source + rows * DEPTH + k[None, :], mask=left_valid, other=0)
+            if K_BLOCKS * GROUP > K:
+                left_valid &= k[None, :] < K
+                right_valid &= k[:, None] < K
+            left = tl.load(source + rows * K + k[None, :], mask=left_valid, other=0)
             left = _operand(left, NATIVE)
-            row_scales = tl.load(source_scales + rows * STEPS + step, mask=row_valid, other=0.0)
-            right = weights + weight_rows * DEPTH + k[:, None]
+            row_scales = tl.load(
+                source_scales + rows * K_BLOCKS + k_block, mask=row_valid, other=0.0
+            )
+            right = weights + weight_rows * K + k[:, None]
             product = tl.dot(left, _operand(tl.load(right, mask=right_valid, other=0), NATIVE))
-            gate += product * (row_scales * tl.load(blocks + step))
+            gate += product * (row_scales * tl.load(blocks + k_block))
             if GATED:
-                right += WIDTH * DEPTH
+                right += N * K
                 product = tl.dot(left, _operand(tl.load(right, mask=right_valid, other=0), NATIVE))
-                up += product * (row_scales * tl.load(blocks + COLUMNS * STEPS + step))
+                up += product * (row_scales * tl.load(blocks + N_BLOCKS * K_BLOCKS + k_block))
 
         if biases is not None:
             gate += tl.load(biases + weight_rows, mask=channel_valid).to(tl.float32)
             if GATED:
-                up += tl.load(biases + weight_rows + WIDTH, mask=channel_valid).to(tl.float32)
+                up += tl.load(biases + weight_rows + N, mask=channel_valid).to(tl.float32)
         values = activate(gate, up, ACTIVATION)
         if target_scales is None:
             result = values.to(target.dtype.element_ty)
         else:
             result, scales = _to_e4m3(tl.where(channel_valid, values, 0.0))
-            tl.store(target_scales + rows * COLUMNS + column, scales, mask=row_valid)
-        tl.store(target + rows * WIDTH + channels, result, mask=row_valid & channel_valid)
-        ticket += tl.num_programs(0)
+            tl.store(target_scales + rows * N_BLOCKS + n_block, scales, mask=row_valid)
+        tl.store(target + rows * N + channels, result, mask=row_valid & channel_valid)
+        tile_index += tl.num_programs(0)
 
 
-FEW_ROWS = Tiling(16, weight_rows=FP8_GROUP, step=FP8_GROUP, warps=4, stages=2, blocks_per_sm=2)
-MANY_ROWS = Tiling(64, weight_rows=FP8_GROUP, step=FP8_GROUP, warps=8, stages=2, blocks_per_sm=1)
+FEW_ROWS = Tiling(16, block_n=FP8_GROUP, block_k=FP8_GROUP, warps=4, stages=2, ctas_per_sm=2)
+MANY_ROWS = Tiling(64, block_n=FP8_GROUP, block_k=FP8_GROUP, warps=8, stages=2, ctas_per_sm=1)
 QUANTIZED_AT_ONCE = 16  # rows
 
 
@@ -157,17 +161,17 @@ def multiplies_fp8(device: torch.device) -> bool:
 
 
 def constants(
-    depth: int, width: int, activation: str, experts: int, native: bool, tiling: Tiling
+    k: int, width: int, activation: str, experts: int, native: bool, tiling: Tiling
 ) -> dict[str, int | str]:
     """The GEMM's compile-time arguments. The second GEMM's activation is "none"."""
     return {
-        "DEPTH": depth,
-        "WIDTH": width,
+        "K": k,
+        "N": width,
         "ACTIVATION": activation,
         "GATED": activation != "none" and is_gated(activation),
         "NATIVE": native,
         "EXPERT_SLOTS": expert_slots(experts),
-        "TILE_ROWS": tiling.rows,
+        "BLOCK_M": tiling.block_m,
     }
 
 
@@ -188,9 +192,10 @@ def quantized_rows(x: Tensor, counts: Tensor, sms: int) -> tuple[Tensor, Tensor]
 
 def launch(problem: Problem, sms: int, native: bool) -> None:
     x, counts, capacity = problem.x, problem.counts, len(problem.x)
-    experts, _, inner = problem.down.shape
+    w = problem.weights
+    experts, _, intermediate = w.sizes
     few = capacity // experts <= 64 and not problem.batch_invariant
-    tiling, band = FEW_ROWS if few else MANY_ROWS, TILE_ORDERS[problem.tile_order or "grouped"]
+    tiling, group_m = FEW_ROWS if few else MANY_ROWS, TILE_ORDERS[problem.tile_order or "grouped"]
 
     def gemm(
         source: tuple[Tensor, Tensor | None],
@@ -199,21 +204,20 @@ def launch(problem: Problem, sms: int, native: bool) -> None:
         target: tuple[Tensor, Tensor | None],
         activation: str,
     ) -> None:
-        depth, width = source[0].shape[1], target[0].shape[1]
-        grouped_gemm[(tiling.blocks_per_sm * sms,)](
+        k, width = source[0].shape[1], target[0].shape[1]
+        grouped_gemm[(tiling.ctas_per_sm * sms,)](
             *(source[0].view(torch.uint8), weights[0].view(torch.uint8), biases, target[0]),
             *(source[1], weights[1], target[1]),
-            *(counts, experts, capacity, band),
-            **constants(depth, width, activation, experts, native, tiling),
+            *(counts, experts, capacity, group_m),
+            **constants(k, width, activation, experts, native, tiling),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )
 
-    rows = (x, problem.scales.x) if x.dtype == FP8 else quantized_rows(x, counts, sms)
-    activated = _new_rows(x, inner)
-    first, second = (problem.gate_up, problem.scales.gate_up), (problem.down, problem.scales.down)
-    gemm(rows, first, problem.gate_up_bias, activated, problem.activation)
-    gemm(activated, second, problem.down_bias, (problem.out, None), "none")
+    rows = (x, problem.x_scales) if x.dtype == FP8 else quantized_rows(x, counts, sms)
+    activated = _new_rows(x, intermediate)
+    gemm(rows, (w.gate_up, w.gate_up_scales), w.gate_up_bias, activated, problem.activation)
+    gemm(activated, (w.down, w.down_scales), w.down_bias, (problem.out, None), "none")
 
 
 def run(problem: Problem) -> None:

@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from epmoe.checks import check_tensor, dense_input
 from epmoe.config import MoEConfig, payload_dtype, scales_per_row
 from epmoe.errors import ConfigError, InputError
 from epmoe.exchange import Dispatched
-from epmoe.exchange.arguments import dense_input, leading_size, require
 from epmoe.integrations.deep_ep import layouts
 from epmoe.integrations.deep_ep.events import EventOverlap, event_now, wait_for
 from epmoe.integrations.deep_ep.lanes import LANES, Handle, Lanes
@@ -123,7 +123,7 @@ class Buffer:
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, None, Tensor, Tensor, EventOverlap]:
         """Tokens for each rank, None, pairs for each expert, [T, W] flags, and an event."""
-        tokens = leading_size("topk_idx", topk_idx, 2, "[T, K]")
+        tokens = check_tensor("topk_idx", topk_idx, "T, K")[0]
         local = self._local_experts(num_experts)
         wait_for(previous_event)
         pairs = layouts.count_pairs(topk_idx, num_experts)
@@ -159,9 +159,18 @@ class Buffer:
         experts = len(num_tokens_per_expert)
         shape = self._config(values, topk_idx, experts, 1, fp8=scales is not None)
         # Checked first: once the ranks have agreed on a size, a refused call cannot be made again.
-        require("x", values, tuple(values.shape), (payload_dtype(shape),), topk_idx.device)
+        check_tensor(
+            "x", values, "T, H", tuple(values.shape), (payload_dtype(shape),), topk_idx.device
+        )
         if topk_weights is not None:
-            require("topk_weights", topk_weights, topk_idx.shape, (torch.float32,), values.device)
+            check_tensor(
+                "topk_weights",
+                topk_weights,
+                "T, K",
+                topk_idx.shape,
+                (torch.float32,),
+                values.device,
+            )
         wait_for(previous_event)
         carried = None if scales is None else layouts.scales_to_carry(scales, shape.hidden)
 
@@ -197,7 +206,9 @@ class Buffer:
         """Sum each token's rows over the ranks, without weighting."""
         _refuse("combine", topk_weights=topk_weights, bias=bias, **options)
         got, exchange = self._dispatched(handle, low_latency=False), handle.lane.exchange
-        require("x", x, (len(handle.rows), got.y.shape[1]), (got.y.dtype,), exchange.device)
+        check_tensor(
+            "x", x, "rows, H", (len(handle.rows), got.y.shape[1]), (got.y.dtype,), exchange.device
+        )
         wait_for(previous_event)
         got.y.index_copy_(0, handle.rows, x.detach())
         out = exchange.combine(got.y, got)
@@ -228,7 +239,9 @@ class Buffer:
         local, totals = self._local_experts(num_experts), cumulative_local_expert_recv_stats
         if totals is not None:
             kinds = (torch.int32, torch.int64)
-            require("cumulative_local_expert_recv_stats", totals, (local,), kinds, x.device)
+            check_tensor(
+                "cumulative_local_expert_recv_stats", totals, "L", (local,), kinds, x.device
+            )
         scale_format = (scales_per_row(config), torch.float32) if use_fp8 else None
         carried = None
         if use_fp8 and round_scale:
@@ -278,7 +291,7 @@ class Buffer:
         got, lane = self._dispatched(handle, low_latency=True), handle.lane
         exchange, config = lane.exchange, lane.exchange.config
         shape = (len(lane.fullest), config.max_tokens * self.group_size, config.hidden)
-        x = dense_input("x", x, shape, (config.dtype,), exchange.device)
+        x = dense_input("x", x, "L, rows, H", shape, (config.dtype,), exchange.device)
         y = layouts.as_words(x.flatten(0, 1)).index_select(0, handle.rows).view(config.dtype)
         if out is None:
             out = x.new_empty((handle.tokens, config.hidden))
@@ -303,9 +316,11 @@ class Buffer:
         return experts // self.group_size
 
     def _config(self, x: Tensor, ids: Tensor, experts: int, room: int, fp8: bool) -> MoEConfig:
-        tokens = leading_size("x", x, 2, "[T, H]")
-        leading_size("topk_idx", ids, 2, "[T, K]")
-        require("topk_idx", ids, (tokens, ids.shape[1]), (torch.int64, torch.int32), x.device)
+        tokens = check_tensor("x", x, "T, H")[0]
+        check_tensor("topk_idx", ids, "T, K")
+        check_tensor(
+            "topk_idx", ids, "T, K", (tokens, ids.shape[1]), (torch.int64, torch.int32), x.device
+        )
         self._local_experts(experts)
         return MoEConfig(
             num_experts=experts,

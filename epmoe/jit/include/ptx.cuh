@@ -1,4 +1,4 @@
-// Single PTX instructions under plain names. No CUDA header is needed, so neither is a toolkit.
+// PTX instructions that every supported GPU has. They need no CUDA header, and so no toolkit.
 #pragma once
 
 using u8 = unsigned char;
@@ -9,49 +9,84 @@ using i64 = long long;
 
 #define DEVICE __device__ __forceinline__
 
+// For the assertions of structs.py. NVRTC has no offsetof, and folds this form only.
+#define OFFSET_OF(type, member) ((u64)__INTADDR__(&((type*)0)->member))
+
 constexpr u32 ALL_LANES = 0xffffffffu;
 
-// Programmatic dependent launch. Before Hopper, kernels do not overlap and both do nothing.
-DEVICE void wait_for_previous_kernel() {
+__host__ __device__ constexpr u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
+
+// Programmatic dependent launch (PDL). Before Hopper, kernels do not overlap and both do nothing.
+DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-DEVICE void let_next_kernel_start() {
+DEVICE void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
-DEVICE u64 nanoseconds() {
+// In nanoseconds.
+DEVICE u64 globaltimer() {
   u64 now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
   return now;
 }
 
-DEVICE void store_release_system(u64* address, u64 value) {
+// System scope: for whatever another GPU or the host reads or writes.
+DEVICE void st_release_sys(u64* address, u64 value) {
   asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
 }
 
-DEVICE u64 load_acquire_system(const u64* address) {
+DEVICE u64 ld_acquire_sys(const u64* address) {
   u64 value;
   asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
   return value;
 }
 
-DEVICE void store_relaxed_system(u64* address, u64 value) {
+DEVICE void st_relaxed_sys(u64* address, u64 value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
 }
 
-DEVICE u64 load_relaxed_system(const u64* address) {
+DEVICE u64 ld_relaxed_sys(const u64* address) {
   u64 value;
   asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
   return value;
 }
 
-// 16 bytes of global memory, in program order.
-DEVICE uint4 load_vector(const uint4* address) {
+// GPU scope: for a kernel's own counters. No peer may depend on these.
+DEVICE void red_release_gpu_add_1(u32* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+DEVICE u32 ld_acquire_gpu(const u32* counter) {
+  u32 value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
+DEVICE u32 ld_relaxed_gpu(const u32* counter) {
+  u32 value;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
+// Not atomicAdd: the compiler aggregates that across the warp, with a shuffle that stalls until the
+// result is back.
+DEVICE u32 atom_relaxed_gpu_inc(u32* counter) {
+  u32 before;
+  asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], 0xfffffffe;"
+               : "=r"(before)
+               : "l"(counter)
+               : "memory");
+  return before;
+}
+
+// Volatile, so that the compiler keeps a batch of loads ahead of the stores that follow it.
+DEVICE uint4 ld_global_v4(const uint4* address) {
   uint4 v;
   asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
@@ -60,18 +95,56 @@ DEVICE uint4 load_vector(const uint4* address) {
   return v;
 }
 
-DEVICE void store_vector(uint4* address, uint4 v) {
+DEVICE void st_global_v4(uint4* address, uint4 v) {
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address),
                "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
                : "memory");
 }
 
-// 16 bytes that this SM will not read again, so they stay out of L1.
-DEVICE void store_streaming(uint4* address, uint4 v) {
+// For data that this SM will not read again.
+DEVICE void st_global_no_allocate_v4(uint4* address, uint4 v) {
   asm volatile("st.global.L1::no_allocate.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address),
                "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
                : "memory");
 }
+
+// Shared memory is addressed by its 32-bit offset.
+DEVICE u32 smem_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+DEVICE uint4 ld_shared_v4(u32 address) {
+  uint4 v;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(address)
+               : "memory");
+  return v;
+}
+
+// Four matrices of 8 rows of 16 bytes. Lane i gives the address of row i % 8 of matrix i / 8.
+DEVICE uint4 ldmatrix(u32 address) {
+  uint4 v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(address)
+               : "memory");
+  return v;
+}
+
+// Copies only if `enabled`, and writes zeros unless `in_bounds`. The predicate is inside the asm:
+// after a C++ branch, ptxas puts three dummy shared loads before the copy.
+DEVICE void cp_async_16(u32 target, const void* source, bool enabled, bool in_bounds) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0;"
+               "@p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %3;}" ::"r"(target),
+               "l"(source), "r"(u32(enabled)), "r"(in_bounds ? 16 : 0)
+               : "memory");
+}
+
+DEVICE void cp_async_4(float* target, const float* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(smem_address(target)), "l"(source)
+               : "memory");
+}
+
+DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Conversions round to nearest even. The first value lands in the low bits.
 DEVICE u32 pack_bf16x2(float low, float high) {

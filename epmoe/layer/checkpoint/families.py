@@ -4,16 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from epmoe.config import FP8_GROUP
 from epmoe.layer.checkpoint.files import Checkpoint
 
 _ACTIVATIONS = {"silu": "swiglu", "swish": "swiglu", "gelu_pytorch_tanh": "geglu"}
-_FP8_SCHEME = {
-    "fmt": "e4m3",
-    "expert_dtype": "fp8",
-    "weight_block_size": [FP8_GROUP, FP8_GROUP],
-    "activation_scheme": "dynamic",
-}
 _REQUIRED = object()
 
 
@@ -113,24 +106,6 @@ FAMILIES: dict[str, Callable[[ModelConfig], Family]] = {
     "qwen3_5_moe_text": lambda config: _gated_shared({}),
     "qwen3_moe": _softmax,
 }
-
-
-def holds_fp8(checkpoint: Checkpoint) -> bool:
-    """Whether experts may be FP8 with block scales. Any other quantisation is refused by name."""
-    quantization = ModelConfig(checkpoint).get("quantization_config", None)
-    if not quantization:
-        return False
-    method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-    if method != "fp8":
-        raise checkpoint.error(
-            f"quantised weights ({method or quantization}) are not supported, only fp8"
-        )
-    for key, supported in _FP8_SCHEME.items():
-        if (value := quantization.get(key, supported)) != supported:
-            raise checkpoint.error(
-                f"FP8 weights with {key}={value!r} are not supported, only {supported!r}"
-            )
-    return True
 
 
 def describe(checkpoint: Checkpoint) -> tuple[Family, str, int]:

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from epmoe.config import FP8, FP8_GROUP, fp8_groups, whole_number
+from epmoe.checks import whole_number
+from epmoe.config import FLOAT_DTYPES
 from epmoe.exchange import Exchange
-from epmoe.layer.checkpoint.families import Family, describe, holds_fp8
+from epmoe.layer.checkpoint.families import Family, describe
 from epmoe.layer.checkpoint.files import Checkpoint
+from epmoe.layer.checkpoint.layouts import FLOATS, LAYOUTS, quantized_layout
 from epmoe.layer.parts import Experts, Router, SharedExperts
 
 _BLOCKS = (
@@ -25,8 +27,6 @@ _STACKED = (
 )
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _MIXTRAL_PROJECTIONS = ("w1", "w3", "w2")
-_FLOATS = ("BF16", "F16", "F32")
-_FP8 = "F8_E4M3"
 
 
 class _Block:
@@ -34,7 +34,7 @@ class _Block:
 
     def __init__(self, checkpoint: Checkpoint, family: Family, layer: int) -> None:
         self.checkpoint, self.family = checkpoint, family
-        self.weight_dtypes = (*_FLOATS, _FP8) if holds_fp8(checkpoint) else _FLOATS
+        self.layout = quantized_layout(checkpoint)
         for block in _BLOCKS:
             self.prefix = block.format(layer)
             for self.router in (family.router, _RENAMED.get(family.router, family.router)):
@@ -53,7 +53,7 @@ class _Block:
         return shape
 
     def read(
-        self, name: str, shape: Sequence[int], *part: int | slice, dtypes: Sequence[str] = _FLOATS
+        self, name: str, shape: Sequence[int], *part: int | slice, dtypes: Sequence[str] = FLOATS
     ) -> Tensor:
         view = self.checkpoint.view(self.prefix + name)
         if (dtype := view.get_dtype()) not in dtypes:
@@ -67,32 +67,54 @@ class _Block:
     def _matrix(
         self, name: str, shape: Sequence[int], *part: int | slice
     ) -> tuple[Tensor, Tensor | None]:
-        """A part of an expert's weights and, if they are FP8, the scales of its blocks."""
-        weights = self.read(name, shape, *part, dtypes=self.weight_dtypes)
-        scales = f"{name}_scale_inv"  # despite the name, weights are multiplied by it
-        if weights.dtype != FP8:
-            if self.has(scales):
-                raise self.checkpoint.error(f"{self.prefix}{name} has scales, but is not FP8")
-            return weights, None
-        blocks = []
-        for cut, size in zip(part, shape, strict=False):
-            if isinstance(cut, slice) and cut.start is not None:
-                if (length := cut.stop - cut.start) < size and length % FP8_GROUP:
+        """A part of an expert's weights and, if they are quantised, the scales of its blocks."""
+        layout = self.layout
+        if layout is None or self.checkpoint.view(self.prefix + name).get_dtype() in FLOATS:
+            weights = self.read(name, shape, *part)
+            for known in LAYOUTS.values():
+                if self.has(name + known.scales_suffix):
                     raise self.checkpoint.error(
-                        f"{self.prefix}{name} holds matrices of size {length}, "
-                        f"which share blocks of scales: in FP8 it must be a multiple of {FP8_GROUP}"
+                        f"{self.prefix}{name} has scales, but is not {known.format.name}"
                     )
-                cut = slice(cut.start // FP8_GROUP, fp8_groups(cut.stop))
-            blocks.append(cut)
-        grid = *shape[:-2], *map(fp8_groups, shape[-2:])
-        return weights, self.read(scales, grid, *blocks, dtypes=(*_FLOATS, "F8_E8M0")).float()
+            return weights, None
+        format, axes = layout.format, len(shape)
+        assert format.block is not None
+        cuts = [*part, *[slice(None)] * (axes - len(part))]
+        packed = (*[1] * (axes - 1), format.packed)
+        block = (*[1] * (axes - 2), *format.block)
+
+        def read_in(units: Sequence[int], name: str, dtypes: Sequence[str]) -> Tensor:
+            """The part, from a tensor with an element for every `units` weights of each axis."""
+            scaled = list(cuts)
+            for axis, (cut, size, unit) in enumerate(zip(cuts, shape, units, strict=True)):
+                if isinstance(cut, slice) and cut.start is not None:
+                    if (length := cut.stop - cut.start) < size and length % unit:
+                        raise self.checkpoint.error(
+                            f"{self.prefix}{name} is for matrices of size {length}, which share "
+                            f"blocks of scales: in {format.name} it must be a multiple of {unit}"
+                        )
+                    scaled[axis] = slice(cut.start // unit, -(-cut.stop // unit))
+            grid = [-(-size // unit) for size, unit in zip(shape, units, strict=True)]
+            return self.read(name, grid, *scaled, dtypes=dtypes)
+
+        weights = read_in(packed, name, (*FLOATS, layout.dtype))
+        scales = read_in(block, name + layout.scales_suffix, layout.scale_dtypes)
+        return weights, scales.to(format.scale_dtype)
+
+    def intermediate(self, down: str, axes: int) -> int:
+        """I, from the stored shape of `down`."""
+        layout, dtype = self.layout, self.checkpoint.view(self.prefix + down).get_dtype()
+        packed = layout.format.packed if layout and dtype == layout.dtype else 1
+        return self.shape(down, axes)[-1] * packed
 
     def _join(self, owner: str, *matrices: tuple[Tensor, Tensor | None]) -> dict[str, Tensor]:
         """The arguments of `Experts` from gate, up and down."""
         (gate, up, down), scales = zip(*matrices, strict=True)
         scales = tuple(of_matrix for of_matrix in scales if of_matrix is not None)
         if 0 < len(scales) < len(matrices):
-            raise self.checkpoint.error(f"only some of the weights of {self.prefix}{owner} are FP8")
+            raise self.checkpoint.error(
+                f"only some of the weights of {self.prefix}{owner} are quantised"
+            )
         weights = {"gate_up": torch.cat([gate, up]), "down": down}
         if not scales:
             return weights
@@ -110,12 +132,12 @@ class _Block:
             return self._interleaved(expert)
         for gate_up, down in _STACKED:
             if self.has(gate_up):
-                count, hidden, inner = self.num_experts, self.hidden, self.shape(down, 3)[2]
-                halves = slice(0, inner), slice(inner, 2 * inner)
+                count, hidden, size = self.num_experts, self.hidden, self.intermediate(down, 3)
+                halves = slice(0, size), slice(size, 2 * size)
                 return self._join(
                     "experts",
-                    *(self._matrix(gate_up, (count, 2 * inner, hidden), expert, h) for h in halves),
-                    self._matrix(down, (count, hidden, inner), expert),
+                    *(self._matrix(gate_up, (count, 2 * size, hidden), expert, h) for h in halves),
+                    self._matrix(down, (count, hidden, size), expert),
                 )
         mlp = f"experts.{expert}"
         return self._mlp(
@@ -129,24 +151,24 @@ class _Block:
         gate, up, down = (f"{mlp}.{name}.weight" for name in names)
         if self.has(bias := f"{mlp}.{names[0]}.bias"):
             raise self.checkpoint.error(f"{self.prefix}{bias} is not supported")
-        inner = self.shape(down, 2)[1]
-        if inner % parts:
+        size = self.intermediate(down, 2)
+        if size % parts:
             raise self.checkpoint.error(f"{self.prefix}{down} does not hold {parts} equal experts")
-        part = slice(index * inner // parts, (index + 1) * inner // parts)
+        part = slice(index * size // parts, (index + 1) * size // parts)
         return self._join(
             mlp,
-            *(self._matrix(name, (inner, self.hidden), part) for name in (gate, up)),
-            self._matrix(down, (self.hidden, inner), slice(None), part),
+            *(self._matrix(name, (size, self.hidden), part) for name in (gate, up)),
+            self._matrix(down, (self.hidden, size), slice(None), part),
         )
 
     def _interleaved(self, expert: int) -> dict[str, Tensor]:
         gate_up, down = _STACKED[0]
-        count, hidden, inner = self.num_experts, self.hidden, self.shape(down, 3)[1]
-        weight = self.read(gate_up, (count, hidden, 2 * inner), expert).T
-        bias = self.read(f"{gate_up}_bias", (count, 2 * inner), expert)
+        count, hidden, size = self.num_experts, self.hidden, self.shape(down, 3)[1]
+        weight = self.read(gate_up, (count, hidden, 2 * size), expert).T
+        bias = self.read(f"{gate_up}_bias", (count, 2 * size), expert)
         return {
             "gate_up": torch.cat([weight[0::2], weight[1::2]]),
-            "down": self.read(down, (count, inner, hidden), expert).T,
+            "down": self.read(down, (count, size, hidden), expert).T,
             "gate_up_bias": torch.cat([bias[0::2], bias[1::2]]),
             "down_bias": self.read(f"{down}_bias", (count, hidden), expert),
         }
@@ -158,11 +180,13 @@ def _stack(block: _Block, experts: Sequence[int], exchange: Exchange) -> dict[st
     for place, expert in enumerate(experts or [0]):  # a rank with none still needs the shapes
         tensors = block.expert(expert)
         if place and tensors.keys() != stacks.keys():
-            raise block.checkpoint.error(f"only one of experts {experts[0]} and {expert} is FP8")
+            raise block.checkpoint.error(
+                f"only one of experts {experts[0]} and {expert} is quantised"
+            )
         for name, tensor in tensors.items():
             shape = (len(experts), *tensor.shape)
             if not place:
-                as_stored = tensor.dtype == FP8 or name.endswith("_scales")
+                as_stored = tensor.dtype not in FLOAT_DTYPES or name.endswith("_scales")
                 dtype = tensor.dtype if as_stored else exchange.config.dtype
                 stacks[name] = torch.empty(shape, dtype=dtype, device=exchange.device)
             if stacks[name].shape != shape:

@@ -1,18 +1,20 @@
-// Fetches the first GEMM's rows from the window, and tells the second where its rows go.
+// The gather warps. Hopper's TMA cannot gather rows, so they fetch GEMM 1's rows from the window
+// with cp.async. Then one of them lists where GEMM 2's rows go.
 #pragma once
-#include "../../experts/sm90/feed.cuh"
+#include "experts/sm90/producer.cuh"
 #include "inbox.cuh"
 
-constexpr u64 ARRIVED_ROW_BYTES = HIDDEN * OPERAND_BYTES;
-constexpr bool WHOLE_STEPS = HIDDEN % STEP_VALUES == 0;
+constexpr u64 X_ROW_BYTES = HIDDEN * OPERAND_BYTES;
+constexpr bool WHOLE_K_BLOCKS = HIDDEN % BLOCK_K == 0;
 
-// The gathering warps take four rows each in a turn.
-constexpr u32 TURN_ROWS = 4 * GATHERERS, TURNS = TILE_ROWS / TURN_ROWS;
-static_assert(TURN_ROWS % 8 == 0 && TILE_ROWS % (8 * TURN_ROWS) == 0);
+// In one pass each gather warp copies an atom of four rows, with eight lanes for a row.
+constexpr u32 PASS_ROWS = 4 * GATHER_WARPS, PASSES = BLOCK_M / PASS_ROWS;
+static_assert(PASS_ROWS % 8 == 0 && BLOCK_M % (8 * PASS_ROWS) == 0);
 
-// A copy holds its address register until it is issued, and the compiler would give all copies the
-// same one. A condition on a whole batch of addresses, which is always true, keeps them apart.
-constexpr u32 BATCH = PANELS > 1 ? 4 : 1;
+// A cp.async holds its address registers until it issues. Under the producers' 32-register limit
+// ptxas gives every copy the same pair, which serialises them. A condition that reads BATCH
+// addresses at once, and is always true, forces them into separate registers.
+constexpr u32 BATCH = Consumer::NEEDS_SETMAXNREG && Consumer::PRODUCER_REGISTERS == 32 ? 4 : 1;
 
 DEVICE bool all_are_addresses(const u8* const (&sources)[BATCH]) {
   u32 high = ~0u;
@@ -21,89 +23,86 @@ DEVICE bool all_are_addresses(const u8* const (&sources)[BATCH]) {
   return BATCH == 1 || high != ~0u;
 }
 
-// Eight lanes copy 128 bytes of a row, swizzled as a tensor copy would leave them.
-DEVICE void gather_tile(Shared& s, const Arguments& a, Ring& ring, const Inbox& inbox,
-                        const Tile& tile, u32 which) {
-  const Link& link = inbox.link;
-  const Finder find(inbox, tile);
-  const u32 lane = lane_id(), found_row = lane / 4 * TURN_ROWS + 4 * which + lane % 4;
-  u32 found[TURNS / 8], slots[TURNS];
+// Leaves the rows in the 128-byte swizzle, as TMA would.
+DEVICE void gather_tile(SharedStorage& s, const Params& p, PipelineState& pipe, const Inbox& inbox,
+                        const Tile& tile, u32 gather_warp) {
+  // Each lane looks up one of this warp's rows in every 8 passes, and shuffles hand them round.
+  const PairFinder find(inbox, tile);
+  const u32 lane = lane_id(), found_row = lane / 4 * PASS_ROWS + 4 * gather_warp + lane % 4;
+  u32 found[PASSES / 8], slots[PASSES];
 #pragma unroll
-  for (u32 i = 0; i < TURNS / 8; ++i) {
-    const Pair pair = find(8 * TURN_ROWS * i + found_row);
-    found[i] = pair.source * MAX_TOKENS + pair.number / PAIRS;
-  }
+  for (u32 i = 0; i < PASSES / 8; ++i) found[i] = find(8 * PASS_ROWS * i + found_row).slot();
 #pragma unroll
-  for (u32 i = 0; i < TURNS; ++i)
+  for (u32 i = 0; i < PASSES; ++i)
     slots[i] = __shfl_sync(ALL_LANES, found[i / 8], i % 8 * 4 + lane / 8);
-  const u32 my_row = 4 * which + lane / 8, my_byte = lane % 8 * 16;
-  const u32 place = my_row * 128 + (my_byte ^ my_row % 8 * 16), rows = uniform(tile.rows);
-  const u8* first_slot = link.region<u8>(link.rank, ROWS_OFFSET);
-  const float* weight_scales = a.first_scales + weight_scales_of<First>(tile, which);
+  const u32 my_row = 4 * gather_warp + lane / 8, my_byte = lane % 8 * 16;
+  const u32 swizzled = my_row * 128 + (my_byte ^ my_row % 8 * 16), rows = warp_uniform(tile.rows);
+  const u8* first_slot = inbox.port.rows();
+  const float* my_weight_scales = weight_scales<Gemm1>(p, tile, gather_warp);
 
 #pragma unroll 1
-  for (u32 step = tile.first_step; step < tile.end_step; ++step, ring.advance()) {
-    s.empty[ring.stage].wait(ring.parity ^ 1);
-    const u32 byte = step * SLABS * 128 + my_byte, target = ring.rows(s, 0) + place;
+  for (u32 k_block = tile.k_begin; k_block < tile.k_end; ++k_block, pipe.advance()) {
+    s.empty[pipe.stage].wait(pipe.parity ^ 1);
+    const u32 byte = k_block * K_ATOMS * 128 + my_byte, target = pipe.rows(s, 0) + swizzled;
     const u8* column = first_slot + byte;
-    asm("" : "+l"(column));  // or the compiler adds its parts again for every row
+    asm("" : "+l"(column));  // or the compiler adds its two terms again for every row
     const u8* sources[BATCH];
     u32 end = rows;
 #pragma unroll
-    for (u32 i = 0; i < TURNS; ++i) {
-      if (PANELS == 1 && i == 1 && rows <= TURN_ROWS) break;
+    for (u32 i = 0; i < PASSES; ++i) {
+      if (BATCH == 1 && i == 1 && rows <= PASS_ROWS) break;  // decode
       if (i % BATCH == 0) {
 #pragma unroll
-        for (u32 j = 0; j < BATCH; ++j) sources[j] = column + slots[i + j] * ARRIVED_ROW_BYTES;
+        for (u32 j = 0; j < BATCH; ++j) sources[j] = column + slots[i + j] * X_ROW_BYTES;
         end = all_are_addresses(sources) ? rows : 0;
       }
       const u8* source = sources[i % BATCH];
 #pragma unroll
-      for (u32 slab = 0; slab < SLABS; ++slab) {
-        const bool inside = WHOLE_STEPS || byte + 128 * slab < ARRIVED_ROW_BYTES;
-        copy_vector(target + slab * ring.slab_size + TURN_ROWS * 128 * i, source + 128 * slab,
-                    TURN_ROWS * i + 4 * which < end, inside);
+      for (u32 atom = 0; atom < K_ATOMS; ++atom) {
+        const bool in_bounds = WHOLE_K_BLOCKS || byte + 128 * atom < X_ROW_BYTES;
+        cp_async_16(target + atom * pipe.atom_size + PASS_ROWS * 128 * i, source + 128 * atom,
+                    PASS_ROWS * i + 4 * gather_warp < end, in_bounds);
       }
     }
-    if constexpr (FP8) {
-      StageScales& target = s.scales[ring.stage];
-      const float* scales = link.region<float>(link.rank, SCALES_OFFSET) + step;
-      if (lane == 0) copy_float(target.weights + which, weight_scales + step);
+    if constexpr (SCALED) {
+      StageScales& target = s.scales[pipe.stage];
+      const float* scales = inbox.port.scales() + k_block;
+      if (lane == 0) cp_async_4(target.weights + gather_warp, my_weight_scales + k_block);
 #pragma unroll
-      for (u32 i = 0; i < TURNS / 8; ++i) {
-        const u32 row = 8 * TURN_ROWS * i + found_row;
-        if (row < rows) copy_float(target.rows + row, scales + u64(found[i]) * SCALES);
+      for (u32 i = 0; i < PASSES / 8; ++i) {
+        const u32 row = 8 * PASS_ROWS * i + found_row;
+        if (row < rows) cp_async_4(target.rows + row, scales + u64(found[i]) * Gemm1::K_BLOCKS);
       }
     }
-    s.full[ring.stage].arrive_after_copies();
+    s.full[pipe.stage].cp_async_arrive_noinc();
   }
 }
 
-// By one warp: for each tile of the second GEMM, where its rows go.
-DEVICE void list_targets(Shared& s, const Inbox& inbox, u32 first_tile) {
+// By one warp: for each of this CTA's GEMM 2 tiles, the addresses of its rows in their owners'
+// windows.
+DEVICE void list_targets(SharedStorage& s, const Inbox& inbox, u32 first_tile) {
   for (u32 n = 0;; ++n) {
     const Tile tile = nth_tile(s, first_tile + n);
     if (!tile.rows) return;
-    const Finder find(inbox, tile);
-    Pair pairs[TILE_ROWS / 32];
+    const PairFinder find(inbox, tile);
+    ExpertPort::Pair pairs[BLOCK_M / 32];
 #pragma unroll
-    for (u32 i = 0; i < TILE_ROWS / 32; ++i) pairs[i] = find(32 * i + lane_id());
-    s.list_unused[n % 2].wait(n / 2 % 2 ^ 1);
+    for (u32 i = 0; i < BLOCK_M / 32; ++i) pairs[i] = find(32 * i + lane_id());
+    s.targets_empty[n % 2].wait(n / 2 % 2 ^ 1);
 #pragma unroll
-    for (u32 i = 0; i < TILE_ROWS / 32; ++i) {
-      const Value* returns = inbox.link.region<Value>(pairs[i].source, RETURNS_OFFSET);
-      s.lists[n % 2][32 * i + lane_id()] = u64(returns + u64(pairs[i].number) * HIDDEN);
-    }
-    s.listed[n % 2].arrive();  // each lane for its own rows, which racecheck can follow
+    for (u32 i = 0; i < BLOCK_M / 32; ++i)
+      s.targets[n % 2][32 * i + lane_id()] = u64(inbox.port.result_row(pairs[i]));
+    s.targets_full[n % 2].arrive();  // each lane for its own rows, which racecheck can follow
   }
 }
 
-// A block's tiles of the first GEMM all come before those of the second.
-DEVICE u32 gather(Shared& s, const Arguments& a, const Inbox& inbox, u32 which, Ring& ring) {
+// Returns the number of this CTA's GEMM 1 tiles, which all precede those of GEMM 2.
+DEVICE u32 gather(SharedStorage& s, const Params& p, const Inbox& inbox, u32 gather_warp,
+                  PipelineState& pipe) {
   u32 n = 0;
-  for (Tile tile = nth_tile(s, 0); tile.rows && !tile.second; tile = nth_tile(s, ++n))
-    gather_tile(s, a, ring, inbox, tile, which);
-  if (which == 1) list_targets(s, inbox, n);
-  if (which) finish_copies();
+  for (Tile tile = nth_tile(s, 0); tile.rows && !tile.in_gemm2; tile = nth_tile(s, ++n))
+    gather_tile(s, p, pipe, inbox, tile, gather_warp);
+  if (gather_warp == 1) list_targets(s, inbox, n);
+  if (gather_warp) cp_async_wait_all();
   return n;
 }

@@ -1,29 +1,29 @@
 """The tilings of the fused layer's kernel, and the rule that picks one."""
 
-from epmoe.experts.sm90.shapes import LARGE, LARGE_FP8, SMALL, SMALL_FP8, Shape
+from epmoe.experts.sm90.shapes import LARGE, LARGE_TOKENS_A, SMALL, SMALL_TOKENS_A, Shape
 
-# Gathered rows cannot be multicast, so none has a cluster. Two consumers let an SM read twice its
-# share of the bandwidth, which shortens the end, when other blocks are done.
-FEW_ROWS = SMALL._replace(tile_rows=64, consumers=2, lookahead_steps=3)
-SOME_ROWS = FEW_ROWS._replace(tile_rows=128, box_rows=32)
+# Gathered rows cannot be multicast, so none has a cluster. With two consumers an SM can read twice
+# its share of HBM's bandwidth, which shortens the tail, when other CTAs have run out of tiles.
+FEW_ROWS = SMALL._replace(block_m=64, block_n=128, consumers=2, lookahead=3)
+SOME_ROWS = FEW_ROWS._replace(block_m=128, box_m=32)
 MANY_ROWS = LARGE._replace(cluster=1)
-# Gathers each row half as often, but its tiles are too long unless each SM has many.
-WIDE = SOME_ROWS._replace(consumers=4, slabs=1)
-# The most sums that the registers hold, and so the fewest bytes for each product. With only two
-# gathering warps, the tensor cores would wait for rows a fifth of the time.
-LARGEST = WIDE._replace(tile_rows=192, consumers=2, panels=2, gatherers=6)
+# Gathers each row half as often. A tile takes twice as long, so each SM must have many.
+WIDE = SOME_ROWS._replace(block_n=256, consumers=4, k_atoms=1)
+# 192 accumulator registers a thread, the most that fit, and so the fewest bytes loaded for each
+# FLOP. With two gather warps instead of six, the tensor cores wait for rows a fifth of the time.
+LARGEST = WIDE._replace(block_m=192, consumers=2, gather_warps=6)
 
 
 def gathering(staged: Shape, mean_rows: float, experts_per_sm: float) -> Shape:
-    """A shape with the bits of `staged`."""
-    wide_tiles_per_sm = experts_per_sm * staged._replace(tiling=WIDE).columns()[0]
-    if staged.fp8:
-        tiling = SMALL_FP8 if mean_rows <= 100 else LARGE_FP8
+    """A shape that sums in the order of `staged`, and so gives its bits."""
+    wide_tiles_per_sm = experts_per_sm * staged._replace(tiling=WIDE).n_blocks()[0]
+    if staged.format.mainloop.tokens_are_a:
+        tiling = SMALL_TOKENS_A if mean_rows <= 100 else LARGE_TOKENS_A
     elif staged.splits != (1, 1):
         tiling = staged.tiling
     elif mean_rows <= 16:
         tiling = FEW_ROWS
-    elif mean_rows > MANY_ROWS.tile_rows:
+    elif mean_rows > MANY_ROWS.block_m:
         tiling = LARGEST
     elif mean_rows > 100:
         tiling = LARGEST if wide_tiles_per_sm >= 3 else MANY_ROWS

@@ -1,0 +1,73 @@
+// What every exchange kernel is given: the windows, and this rank's private memory.
+#pragma once
+#include "constants.cuh"
+#include "warp.cuh"
+
+namespace exchange {
+
+// Atomic counters that hand out work items. One serves an atomic every 1.5 ns, too few for a whole
+// GPU, so there are 8, each for an eighth of the CTAs and on a cache line of its own.
+struct ItemCounters {
+  u32 next[8][32];
+
+  static DEVICE u32 used(u32 ctas) { return ctas >= 64 ? 8 : 1; }
+  DEVICE void reset() {
+    if (threadIdx.x < 8) next[threadIdx.x][0] = 0;
+  }
+};
+
+struct alignas(128) State {
+  u64 failure;  // the first notice that ended this exchange, or 0
+  u64 bad_id_found;
+  i64 bad_id, bad_token, bad_k;
+  int tokens_of[MAX_RANKS];  // each source's T in the latest dispatch
+  u32 claims;                // see claim_chunk
+  u32 padding[13];           // to the next cache line
+  // (next epoch << 1) | whether the last one was a dispatch. Each CTA has a copy, so a CTA that
+  // advances its own cannot disturb one that has not started yet.
+  u64 progress[MAX_SIGNALS];
+  ItemCounters sending, receiving;
+  u64 waited_ns[16];  // for each rank, with PROFILE; padded to a cache line
+};
+
+// Where one of this rank's tokens went.
+struct Route {
+  static constexpr u32 ACTIVE = 1u << 31;
+  u32 pairs;  // a bit for each pair that is served
+  u32 ranks;  // a bit for each rank that serves one, and ACTIVE
+};
+
+// What combine must know of this rank's own dispatch.
+struct Sent {
+  Route routes[MAX_TOKENS];
+  float weights[MAX_TOKENS][PAIRS];
+};
+
+struct Replicas {
+  int count;
+  int homes[WORLD];  // local index * MAX_RANKS + rank
+};
+
+struct Placement {
+  int experts_on[WORLD];
+  Replicas replicas[EXPERTS];
+};
+
+struct CommContext {
+  u8* windows[MAX_RANKS];  // every rank's, as mapped into this process
+  State* state;
+  u64* failure_on_host;
+  Sent* sent;
+  int* pair_rows;  // [source, token, k]: the pair's row in expand_x, or -1
+  const Placement* placement;
+  u64* expert_load;
+  u64 timeout_ns;
+  int rank, local_experts;
+  int max_chunks;  // that any rank may signal in one epoch
+
+  template <class T> DEVICE T* region(int owner, u64 offset) const {
+    return reinterpret_cast<T*>(windows[owner] + offset);
+  }
+};
+
+}  // namespace exchange

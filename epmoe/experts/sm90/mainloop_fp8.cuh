@@ -1,0 +1,207 @@
+// The consumer for FP8 weights with a scale for each 128 x 128 block. A warpgroup multiplies 64
+// tokens by two such blocks in each stage, and promotes each product to fp32 with its scales.
+//
+// Tokens are wgmma's A operand here. So a thread needs only two tokens' scales in a stage, and four
+// lanes hold all 128 activations that share a scale when the epilogue quantises them.
+#pragma once
+#include "experts/sm90/activation.cuh"
+#include "experts/sm90/pipeline.cuh"
+#include "sm90/wgmma.cuh"
+
+static_assert(SCALED && TOKENS_ARE_A && GATE_ROWS == 128 && Gemm1::SPLITS * Gemm2::SPLITS == 1);
+static_assert(BLOCK_M == 64 * CONSUMERS && BLOCK_N == 256 && BLOCK_K == 128);
+
+// The scales, along K, of one of the two blocks of a tile's weights.
+template <class G> DEVICE const float* weight_scales(const Params& p, const Tile& tile, u32 half) {
+  constexpr u32 HEIGHT = ceil_div(G::WIDTH, 128);
+  const u32 n_block = tile.n_block * CLUSTER + cta_rank();
+  const u64 matrix = G::GATED ? 2 * tile.expert + half : tile.expert;
+  const u64 row = matrix * HEIGHT + min(G::GATED ? n_block : 2 * n_block + half, HEIGHT - 1);
+  return (G::SECOND ? p.down_scales : p.gate_up_scales) + row * G::K_BLOCKS;
+}
+
+// Keeps a NaN, where fmaxf would drop it.
+DEVICE float max_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// Two neighbouring values of a row, as they are stored.
+template <class T> DEVICE void store_pair(u8* target, float low, float high) {
+  if constexpr (same_type<T, u8>) {
+    u16 codes;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+    *reinterpret_cast<u16*>(target) = codes;
+  } else if constexpr (same_type<T, float>) {
+    *reinterpret_cast<float2*>(target) = {low, high};
+  } else {
+    *reinterpret_cast<u32*>(target) = pack_pair<T>(low, high);
+  }
+}
+
+class Consumer {
+ public:
+  // Two accumulators and a partial one, of 64 registers each, exceed an even share of the SM's.
+  static constexpr bool NEEDS_SETMAXNREG = true;
+  static constexpr u32 REGISTERS = 232, PRODUCER_REGISTERS = 40;
+
+  DEVICE Consumer(SharedStorage& s, u32 warpgroup) : warpgroup(warpgroup), staging(s.staging) {}
+
+  DEVICE void mainloop(SharedStorage& s, PipelineState& pipe, u32 rows, u32 k_blocks, bool) {
+#pragma unroll
+    for (u32 i = 0; i < 64; ++i) acc[0][i] = acc[1][i] = 0;
+    if (64 * warpgroup >= rows) return skip(s, pipe, k_blocks);
+    // While one warpgroup promotes, the other's wgmma runs. The loop runs at the GPU's power limit,
+    // so it pays to keep every branch around it warp-uniform: addresses then use uniform registers.
+    AccumulatorN128 partial;
+    // In registers, as both blocks use them. ldmatrix reads through the generic proxy, so gathered
+    // rows need no proxy fence.
+    uint4 tokens[4];
+    const auto load_tokens = [&] {
+      s.full[pipe.stage].wait(pipe.parity);
+      const u32 row = warp_top() + lane() % 16;
+      const u32 first = pipe.rows(s, 0) + row * 128 + (lane() / 16 ^ row % 8) * 16;
+#pragma unroll
+      for (u32 i = 0; i < 4; ++i) tokens[i] = ldmatrix(first ^ 32 * i);
+    };
+    load_tokens();
+#pragma unroll 1
+    for (u32 left = k_blocks; left--;) {
+      const u32 stage = pipe.stage, weights = wgmma_descriptor(pipe.weights(s, 0));
+      wgmma_fp8(partial, tokens, weights);
+      const StageScales& scales = s.scales[stage];
+      float factors[2][2];
+#pragma unroll
+      for (u32 i = 0; i < 4; ++i)
+        factors[i / 2][i % 2] = scales.weights[i / 2] * scales.rows[token(i % 2)];
+      wgmma_wait_all();
+      promote(acc[0], partial, factors[0]);
+
+      wgmma_fp8(partial, tokens, weights + 128 * 128 / 16);
+      pipe.advance();
+      wgmma_wait_all();
+      release_stage(s, stage);
+      if (left) load_tokens();
+      promote(acc[1], partial, factors[1]);
+    }
+  }
+
+  template <class G>
+  DEVICE void epilogue(const Params& p, const Tile& tile, const OutputRows<G>& output) {
+    if (warp_uniform(warp_top() >= tile.rows)) return;
+    const u32 n_block = tile.n_block * CLUSTER + cta_rank();
+    if constexpr (G::GATED) {
+      add_biases<G>(p, acc[0], 2 * tile.expert, n_block);
+      add_biases<G>(p, acc[1], 2 * tile.expert + 1, n_block);
+#pragma unroll
+      for (u32 i = 0; i < 64; ++i) acc[0][i] = activate(acc[0][i], acc[1][i]);
+      quantize(p, tile, acc[0], n_block);
+      store<u8>(output, tile, acc[0], n_block);
+    } else {
+#pragma unroll
+      for (u32 half = 0; half < 2; ++half) {
+        const u32 block = 2 * n_block + half;
+        add_biases<G>(p, acc[half], tile.expert, block);
+        if constexpr (G::SECOND) {
+          store<Value>(output, tile, acc[half], block);
+        } else {
+#pragma unroll
+          for (float& value : acc[half]) value = squared_relu(value);
+          quantize(p, tile, acc[half], block);
+          store<u8>(output, tile, acc[half], block);
+        }
+      }
+    }
+  }
+
+ private:
+  u32 warpgroup;
+  u8* staging;
+  AccumulatorN128 acc[2];
+
+  static DEVICE u32 lane() { return threadIdx.x % 32; }
+  static DEVICE u32 warp_top() { return threadIdx.x / 32 * 16; }
+  static DEVICE u32 token(u32 half) { return warp_top() + 8 * half + lane() / 4; }
+
+  static DEVICE void promote(AccumulatorN128& total, AccumulatorN128& partial,
+                             const float (&factors)[2]) {
+    fence_accumulator(partial);
+#pragma unroll
+    for (u32 i = 0; i < 64; ++i) total[i] += partial[i] * factors[i / 2 % 2];
+    fence_accumulator(total);
+  }
+
+  static DEVICE void skip(SharedStorage& s, PipelineState& pipe, u32 k_blocks) {
+#pragma unroll 1
+    for (u32 k_block = 0; k_block < k_blocks; ++k_block, pipe.advance()) {
+      s.full[pipe.stage].wait(pipe.parity);
+      __syncwarp();
+      release_stage(s, pipe.stage);
+    }
+  }
+
+  template <class G>
+  static DEVICE void add_biases(const Params& p, AccumulatorN128& values, u64 matrix, u32 block) {
+    if constexpr (G::HAS_BIAS) {
+      const Value* biases = (G::SECOND ? p.down_bias : p.gate_up_bias) + matrix * G::WIDTH;
+#pragma unroll
+      for (u32 i = 0; i < 64; ++i) {
+        const u32 channel = 128 * block + i / 4 * 8 + lane() % 4 * 2 + i % 2;
+        if (channel < G::WIDTH) values[i] += to_float(biases[channel]);
+      }
+    }
+  }
+
+  // Scales each token's values to FP8's range as dispatch does, and stores the scale.
+  static DEVICE void quantize(const Params& p, const Tile& tile, AccumulatorN128& values,
+                              u32 block) {
+#pragma unroll
+    for (u32 half = 0; half < 2; ++half) {
+      float peak = 1e-10f;
+#pragma unroll
+      for (u32 i = 0; i < 64; ++i)
+        if (i / 2 % 2 == half) peak = max_nan(peak, fabsf(values[i]));
+      peak = max_nan(peak, __shfl_xor_sync(ALL_LANES, peak, 1));
+      peak = max_nan(peak, __shfl_xor_sync(ALL_LANES, peak, 2));
+      const float factor = __fdividef(448.f, peak);
+#pragma unroll
+      for (u32 i = 0; i < 64; ++i)
+        if (i / 2 % 2 == half) values[i] *= factor;
+      if (lane() % 4 == 0 && token(half) < tile.rows && block < Gemm2::K_BLOCKS)
+        p.intermediate_scales[u64(block) * p.capacity + tile.first_row + token(half)] =
+            peak * (1 / 448.f);
+    }
+  }
+
+  // A warp's 16 rows leave through shared memory, 128 bytes of each at a time.
+  template <class T, class G>
+  DEVICE void store(const OutputRows<G>& output, const Tile& tile, const AccumulatorN128& values,
+                    u32 block) const {
+    constexpr u32 FRAGMENTS = 16 / sizeof(T);  // of 8 channels, in 128 bytes
+    u8* buffer = staging + warp_top() * 128;
+    // Neither the stores nor the loads after them have bank conflicts.
+    const auto swizzled = [&](u32 row, u32 at) { return buffer + row * 128 + (at ^ row % 8 * 16); };
+#pragma unroll
+    for (u32 part = 0; part < sizeof(T); ++part) {
+#pragma unroll
+      for (u32 i = 0; i < 2 * FRAGMENTS; ++i) {
+        const u32 at = 4 * FRAGMENTS * part + 2 * i;
+        const u32 byte = (i / 2 * 8 + lane() % 4 * 2) * sizeof(T);
+        store_pair<T>(swizzled(i % 2 * 8 + lane() / 4, byte), values[at], values[at + 1]);
+      }
+      __syncwarp();
+      const u32 byte = lane() % 8 * 16, offset = (block * sizeof(T) + part) * 128 + byte;
+      uint4 vectors[4];
+#pragma unroll
+      for (u32 i = 0; i < 4; ++i)
+        vectors[i] = ld_shared_v4(smem_address(swizzled(4 * i + lane() / 8, byte)));
+#pragma unroll
+      for (u32 i = 0; i < 4; ++i) {
+        const u32 row = warp_top() + 4 * i + lane() / 8;
+        if (row < tile.rows && offset < output.ROW_BYTES)
+          st_global_no_allocate_v4(reinterpret_cast<uint4*>(output.row(row) + offset), vectors[i]);
+      }
+      __syncwarp();
+    }
+  }
+};

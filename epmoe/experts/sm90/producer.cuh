@@ -1,0 +1,187 @@
+// The producer warps: the scheduler, the two TMA loaders, and the publisher of GEMM 1's tiles.
+#pragma once
+#include "experts/sm90/pipeline.cuh"
+#include MAINLOOP_HEADER
+
+// Tensor maps count 16-bit elements whatever the format, so an atom of ATOM_BYTES is half as many.
+template <u32 ATOM_BYTES> DEVICE u32 k_coordinate(u32 k_block, u32 atom) {
+  return (k_block * K_ATOMS + atom) * (ATOM_BYTES / 2);
+}
+
+// Whether GEMM 1 has written all of an M block's intermediate rows.
+DEVICE bool gemm1_done(u32 finished) { return finished == Gemm1::TILES_PER_M_BLOCK * CLUSTER; }
+
+// By one lane. A release stalls until the stores before it have landed, so it is kept out of the
+// consumers. Returns false if the tile is not of GEMM 1, as is then no later one.
+DEVICE bool publish_tile(SharedStorage& s, const Params& p, u32 n) {
+  const Tile tile = nth_tile(s, n);
+  if (!tile.rows || tile.in_gemm2) return false;
+  s.stored.wait(n % 2);
+  fence_proxy_async_global();
+  red_release_gpu_add_1(finished_tiles(p, tile));
+  s.published.arrive();
+  return true;
+}
+
+constexpr u32 NO_TILE = ~0u;
+
+// Any thread may call this; the scheduler's first lane gets the index.
+DEVICE u32 claim_tile_index(const Params& p) {
+  const bool claims = threadIdx.x == 128 * CONSUMERS && cta_rank() == 0;
+  return claims ? atom_relaxed_gpu_inc(p.counters + NEXT_TILE) : NO_TILE;
+}
+
+// By one warp of the cluster's first CTA. Posts each tile in the queue of every CTA of the cluster.
+template <class Counts>
+DEVICE void schedule_tiles(SharedStorage& s, const Params& p, Counts counts, u32 index) {
+  const u32 lane = threadIdx.x % 32;
+  TileScheduler scheduler(counts, p.experts, p.capacity, p.group_m);
+  const u32 stage_bytes = K_ATOMS * atom_bytes(scheduler.max_boxes * BOX_M);
+  const u32 stages = min(PIPELINE_BYTES / stage_bytes, MAX_STAGES);
+  for (u32 n = 0;; ++n) {
+    Tile tile = scheduler.tile(warp_uniform(index));
+    tile.max_boxes = scheduler.max_boxes, tile.stages = stages;
+    Tile* slot = &s.tiles[n % QUEUE];
+    MBarrier& posted = s.posted[n % QUEUE];
+    if (lane == 0) {
+      *slot = tile;
+      posted.arrive();
+      for (u32 rank = 1; rank < CLUSTER; ++rank) {
+        uint4* halves = reinterpret_cast<uint4*>(slot);
+        uint4 copy[2];
+        memcpy(copy, &tile, sizeof tile);
+        posted.arrive_expect_tx_remote(rank, sizeof tile);
+        st_async_remote(rank, halves, copy[0], posted);
+        st_async_remote(rank, halves + 1, copy[1], posted);
+      }
+      if (GATHERED && n) publish_tile(s, p, n - 1);  // the publisher's warp is gathering
+    }
+    if (!tile.rows) return;
+    // While its tile waits for GEMM 1, a cluster claims no other, which a free one could start.
+    if (tile.in_gemm2)
+      spin_until([&] { return gemm1_done(ld_relaxed_gpu(finished_tiles(p, tile))); });
+    s.tile_wanted.wait(n % 2);
+    index = claim_tile_index(p);
+  }
+}
+
+// By one lane. Weights wait for nothing but a free stage, so they stream across both GEMMs.
+DEVICE void load_weights(SharedStorage& s, const TensorMap& gate_up, const TensorMap& down) {
+  Tile tile = nth_tile(s, 0);
+  PipelineState pipe(tile);
+  for (u32 n = 1; tile.rows; tile = nth_tile(s, n++)) {
+    const u64 policy = l2_cache_policy(tile.only_m_block);
+    const u32 n_block = tile.n_block * CLUSTER + cta_rank();
+    // Claiming late leaves the next tile to whichever cluster is free first.
+    const u32 claim_at = tile.k_end - min(LOOKAHEAD, tile.k_end - tile.k_begin);
+    for (u32 k_block = tile.k_begin; k_block < tile.k_end; ++k_block, pipe.advance()) {
+      s.empty[pipe.stage].wait(pipe.parity ^ 1);
+      MBarrier& full = s.full[pipe.stage];
+      full.arrive_expect_tx(K_ATOMS * BLOCK_N * WEIGHT_ATOM_BYTES);
+#pragma unroll
+      for (u32 atom = 0; atom < K_ATOMS; ++atom) {
+        const u32 k = k_coordinate<WEIGHT_ATOM_BYTES>(k_block, atom);
+        const u32 target = pipe.weights(s, atom);
+        // The three forms of `weights_map` in tensor_maps.py.
+        if (!Gemm1::GATED || tile.in_gemm2) {
+          const TensorMap& map = tile.in_gemm2 ? down : gate_up;
+          tma_load(target, map, full, k, n_block * BLOCK_N, tile.expert, policy);
+        } else if constexpr (2 * GATE_ROWS == BLOCK_N) {
+          tma_load(target, gate_up, full, k, n_block * GATE_ROWS, 2 * tile.expert, policy);
+        } else {
+          const u32 group = n_block * BLOCK_N / (2 * GATE_ROWS);
+          tma_load(target, gate_up, full, k, 0, 0, group, tile.expert, policy);
+        }
+      }
+      if (k_block == claim_at) s.tile_wanted.arrive();
+    }
+  }
+}
+
+// Copies a tile's scales, one K block after another. Used by a whole warp.
+struct ScaleLoader {
+  const float *weights, *rows;
+  u32 row_count;
+
+  DEVICE ScaleLoader(const Params& p, const Tile& tile, u32 first_row) {
+    const u32 lane = threadIdx.x % 32;
+    weights = tile.in_gemm2 ? weight_scales<Gemm2>(p, tile, lane % 2)
+                            : weight_scales<Gemm1>(p, tile, lane % 2);
+    rows = tile.in_gemm2 ? p.intermediate_scales + first_row + lane
+                         : p.x_scales + u64(first_row + lane) * Gemm1::K_BLOCKS;
+    row_count = tile.rows;
+  }
+
+  DEVICE void load_next(const Params& p, bool in_gemm2, StageScales& target) {
+    const u32 lane = threadIdx.x % 32;
+    if (lane < 2) cp_async_4(target.weights + lane, weights);
+#pragma unroll
+    for (u32 top = 0; top < BLOCK_M; top += 32) {
+      const float* source = rows + (in_gemm2 ? top : top * Gemm1::K_BLOCKS);
+      if (top + lane < row_count) cp_async_4(target.rows + top + lane, source);
+    }
+    ++weights, rows += in_gemm2 ? p.capacity : 1;
+  }
+};
+
+// By one lane, or by a whole warp if SCALED. A tile's last box may reach into rows that hold
+// anything. That is harmless: rows do not mix in a GEMM, and their results are never stored.
+DEVICE void load_rows(SharedStorage& s, const Params& p, const TensorMap& x,
+                      const TensorMap& intermediate, u32 first_tile, PipelineState pipe) {
+  for (u32 n = first_tile;; ++n) {
+    const Tile tile = nth_tile(s, n);
+    if (!tile.rows) break;
+    if (tile.in_gemm2) {
+      spin_until([&] { return gemm1_done(ld_acquire_gpu(finished_tiles(p, tile))); });
+      fence_proxy_async_global();
+    }
+    const TensorMap& map = tile.in_gemm2 ? intermediate : x;
+    const u32 first_row = tile.in_gemm2 || p.counts ? tile.first_row : tile.row_in_expert;
+    const u32 height = ceil_div(tile.rows, BOX_M) * BOX_M;
+    ScaleLoader scales(p, tile, first_row);
+    for (u32 k_block = tile.k_begin; k_block < tile.k_end; ++k_block, pipe.advance()) {
+      s.empty[pipe.stage].wait(pipe.parity ^ 1);
+      MBarrier& full = s.full[pipe.stage];
+      if (!SCALED || elect_one_sync()) {
+        if (GATHERED) full.arrive(ROW_ARRIVALS - 1 - 32 * SCALED);  // for the idle gathering warps
+        full.arrive_expect_tx(K_ATOMS * height * 128);
+#pragma unroll 1
+        for (u32 top = cta_rank() * BOX_M; top < height; top += CLUSTER * BOX_M) {
+#pragma unroll
+          for (u32 atom = 0; atom < K_ATOMS; ++atom) {
+            const u32 k = k_coordinate<128>(k_block, atom), target = pipe.rows(s, atom) + top * 128;
+            if constexpr (CLUSTER > 1) {
+              tma_load_multicast(target, map, full, k, first_row + top, (1 << CLUSTER) - 1);
+            } else {
+              tma_load(target, map, full, k, first_row + top);
+            }
+          }
+        }
+      }
+      if constexpr (SCALED) {
+        scales.load_next(p, tile.in_gemm2, s.scales[pipe.stage]);
+        full.cp_async_arrive_noinc();
+      }
+    }
+  }
+  if constexpr (SCALED || GATHERED) cp_async_wait_all();
+}
+
+// By the warp that loaded rows. When every CTA's has ended, nothing claims or waits for a tile any
+// more, so the last of them zeroes the counters for the next launch.
+DEVICE void reset_counters(const Params& p) {
+  const u32 lane = threadIdx.x % 32;
+  const u32 ended = warp_uniform(lane ? 0 : atom_relaxed_gpu_inc(p.counters + ENDED_CTAS));
+  if (ended != gridDim.x - 1) return;
+  for (u32 i = lane; i < SCHEDULER_WORDS + p.max_m_blocks; i += 32) p.counters[i] = 0;
+}
+
+// HBM idles while the first tiles are claimed and decoded, and they will likely want these bytes.
+DEVICE void prefetch_first_weights(const Params& p, u32 first_expert = 0) {
+  constexpr u64 ROW_BYTES = u64(HIDDEN) * OPERAND_BYTES * WEIGHT_ATOM_BYTES / 128;
+  constexpr u64 EXPERT_BYTES = (Gemm1::GATED ? 2 : 1) * INTERMEDIATE * ROW_BYTES;
+  const u64 start = first_expert * EXPERT_BYTES + u64(blockIdx.x) * PREFETCH_BYTES;
+  if (PREFETCH_BYTES && start + PREFETCH_BYTES <= p.experts * EXPERT_BYTES) {
+    bulk_prefetch_l2(p.gate_up + start, PREFETCH_BYTES, l2_cache_policy(true));
+  }
+}

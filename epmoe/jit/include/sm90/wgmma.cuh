@@ -1,0 +1,136 @@
+// wgmma, and the warpgroup instructions around it.
+#pragma once
+#include "values.cuh"
+
+// Of a 16-bit m64nNk16 whose A operand is weights and whose B operand is N tokens. Thread t of the
+// warpgroup holds, in acc[4j + 2h + c], weight row 16 (t / 32) + 8h + t % 32 / 4 and token
+// 8j + 2 (t % 4) + c. A smaller N uses a prefix of the same registers.
+using Accumulator = float[128];
+
+#define ACC_16 "%3,%4,%5,%6,%7,%8,%9,%10"
+#define ACC_32 ACC_16 ",%11,%12,%13,%14,%15,%16,%17,%18"
+#define ACC_48 ACC_32 ",%19,%20,%21,%22,%23,%24,%25,%26"
+#define ACC_64 ACC_48 ",%27,%28,%29,%30,%31,%32,%33,%34"
+#define ACC_80 ACC_64 ",%35,%36,%37,%38,%39,%40,%41,%42"
+#define ACC_96 ACC_80 ",%43,%44,%45,%46,%47,%48,%49,%50"
+#define ACC_112 ACC_96 ",%51,%52,%53,%54,%55,%56,%57,%58"
+#define ACC_128 ACC_112 ",%59,%60,%61,%62,%63,%64,%65,%66"
+#define ACC_144 ACC_128 ",%67,%68,%69,%70,%71,%72,%73,%74"
+#define ACC_160 ACC_144 ",%75,%76,%77,%78,%79,%80,%81,%82"
+#define ACC_176 ACC_160 ",%83,%84,%85,%86,%87,%88,%89,%90"
+#define ACC_192 ACC_176 ",%91,%92,%93,%94,%95,%96,%97,%98"
+#define ACC_208 ACC_192 ",%99,%100,%101,%102,%103,%104,%105,%106"
+#define ACC_224 ACC_208 ",%107,%108,%109,%110,%111,%112,%113,%114"
+#define ACC_240 ACC_224 ",%115,%116,%117,%118,%119,%120,%121,%122"
+#define ACC_256 ACC_240 ",%123,%124,%125,%126,%127,%128,%129,%130"
+
+#define BIND_4(i) "+f"(acc[i]), "+f"(acc[i + 1]), "+f"(acc[i + 2]), "+f"(acc[i + 3])
+#define BIND_8(i) BIND_4(i), BIND_4(i + 4)
+#define BOUND_16 BIND_8(0)
+#define BOUND_32 BOUND_16, BIND_8(8)
+#define BOUND_48 BOUND_32, BIND_8(16)
+#define BOUND_64 BOUND_48, BIND_8(24)
+#define BOUND_80 BOUND_64, BIND_8(32)
+#define BOUND_96 BOUND_80, BIND_8(40)
+#define BOUND_112 BOUND_96, BIND_8(48)
+#define BOUND_128 BOUND_112, BIND_8(56)
+#define BOUND_144 BOUND_128, BIND_8(64)
+#define BOUND_160 BOUND_144, BIND_8(72)
+#define BOUND_176 BOUND_160, BIND_8(80)
+#define BOUND_192 BOUND_176, BIND_8(88)
+#define BOUND_208 BOUND_192, BIND_8(96)
+#define BOUND_224 BOUND_208, BIND_8(104)
+#define BOUND_240 BOUND_224, BIND_8(112)
+#define BOUND_256 BOUND_240, BIND_8(120)
+
+// One instruction, then both descriptors move on by 32 bytes along K.
+#define WGMMA(n, type, scale_d)                                                              \
+  "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" ACC_##n "}, %0, %1, " \
+  scale_d ", 1, 1, 0, 0; add.u64 %0, %0, 2; add.u64 %1, %1, 2;"
+
+#define WGMMA_K64(n, type)                                                                       \
+  asm volatile("{.reg .pred add; setp.ne.u32 add, %2, 0; wgmma.fence.sync.aligned;"              \
+               WGMMA(n, type, "add") WGMMA(n, type, "1") WGMMA(n, type, "1") WGMMA(n, type, "1") \
+               "wgmma.commit_group.sync.aligned;}"                                               \
+               : "+l"(weights), "+l"(tokens), "+r"(accumulate), BOUND_##n::"memory");
+
+#define WGMMA_IF(n)                                              \
+  if constexpr (N == n && same_type<T, bf16>) WGMMA_K64(n, "bf16") \
+  if constexpr (N == n && same_type<T, fp16>) WGMMA_K64(n, "f16")
+
+// Issues and commits acc = weights * tokens^T over K = 64, added to acc if `accumulate`. Both
+// operands are descriptors.
+template <class T, int N>
+DEVICE void wgmma_16bit(Accumulator& acc, u64 weights, u64 tokens, u32 accumulate) {
+  WGMMA_IF(16) WGMMA_IF(32) WGMMA_IF(48) WGMMA_IF(64)
+  WGMMA_IF(80) WGMMA_IF(96) WGMMA_IF(112) WGMMA_IF(128)
+  WGMMA_IF(144) WGMMA_IF(160) WGMMA_IF(176) WGMMA_IF(192)
+  WGMMA_IF(208) WGMMA_IF(224) WGMMA_IF(240) WGMMA_IF(256)
+}
+
+// Of a K-major operand in shared memory: rows of 128 bytes, with the 128-byte swizzle.
+DEVICE u64 wgmma_descriptor(u32 address) {
+  constexpr u64 SWIZZLE_128B = 1ull << 62, STRIDE_OF_8_ROWS = u64(1024 / 16) << 32;
+  return SWIZZLE_128B | STRIDE_OF_8_ROWS | (address & 0x3ffff) / 16;
+}
+
+DEVICE void wgmma_wait_all() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+
+// Emits nothing. It keeps the compiler from moving a use of the accumulator above a wait.
+DEVICE void fence_accumulator(Accumulator& acc) { asm volatile("" : BOUND_256::"memory"); }
+
+// Of an FP8 m64n128k32 whose A operand is tokens and whose B operand is weights. Thread t holds, in
+// acc[4j + 2h + c], token 16 (t / 32) + 8h + t % 32 / 4 and weight row 8j + 2 (t % 4) + c.
+using AccumulatorN128 = float[64];
+
+#define WGMMA_FP8(offset, tokens, scale_d)                                           \
+  "add.u32 low, %0, " offset "; mov.b64 weights, {low, %1};"                         \
+  "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" ACC_128 "}, {" tokens "}," \
+  "weights, " scale_d ", 1, 1;"
+#define WORDS(v) "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+
+// Issues and commits acc = tokens * weights^T over K = 128. The tokens are in registers, and
+// `weights` is the low word of a descriptor.
+DEVICE void wgmma_fp8(AccumulatorN128& acc, const uint4 (&tokens)[4], u32 weights) {
+  u32 high = wgmma_descriptor(0) >> 32, unused = 0;  // ACC_128 numbers its operands from %3
+  asm volatile("{.reg .b32 low; .reg .b64 weights; wgmma.fence.sync.aligned;"
+               WGMMA_FP8("0", "%67,%68,%69,%70", "0") WGMMA_FP8("2", "%71,%72,%73,%74", "1")
+               WGMMA_FP8("4", "%75,%76,%77,%78", "1") WGMMA_FP8("6", "%79,%80,%81,%82", "1")
+               "wgmma.commit_group.sync.aligned;}"
+               : "+r"(weights), "+r"(high), "+r"(unused), BOUND_128
+               : WORDS(tokens[0]), WORDS(tokens[1]), WORDS(tokens[2]), WORDS(tokens[3])
+               : "memory");
+}
+
+DEVICE void fence_accumulator(AccumulatorN128& acc) { asm volatile("" : BOUND_128::"memory"); }
+
+// Stores four 8 x 8 matrices transposed. Lane i gives the address of row i % 8 of matrix i / 8.
+DEVICE void stmatrix_trans(u32 address, const u32 (&matrices)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   address),
+               "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
+               : "memory");
+}
+
+// Warpgroup g uses named barrier g + 1, since 0 is __syncthreads'.
+DEVICE void warpgroup_sync(u32 warpgroup) {
+  asm volatile("bar.sync %0, 128;" ::"r"(warpgroup + 1) : "memory");
+}
+
+DEVICE bool warpgroup_sync_or(u32 warpgroup, bool value) {
+  u32 any;
+  asm volatile("{.reg .pred p, q; setp.ne.u32 p, %2, 0; bar.red.or.pred q, %1, 128, p;"
+               "selp.u32 %0, 1, 0, q;}"
+               : "=r"(any)
+               : "r"(warpgroup + 1), "r"(u32(value))
+               : "memory");
+  return any;
+}
+
+template <u32 REGISTERS> DEVICE void setmaxnreg_dec() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+template <u32 REGISTERS> DEVICE void setmaxnreg_inc() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
