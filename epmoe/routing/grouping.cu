@@ -1,10 +1,8 @@
-// A stable counting sort of (token, k) pairs by expert. Each block places one tile of consecutive
+// A stable counting sort of (token, k) pairs by expert. Each CTA places one tile of consecutive
 // pairs, for which it needs each expert's count in all tiles and in the earlier ones. It counts a
 // small input itself, whole, and for a large one adds up the table that count_tiles made. So no
-// block waits for another, and atomics only count: they never decide an order.
-//
-// Constants: EXPERTS, THREADS and the type Id.
-#include "ptx.cuh"
+// CTA waits for another, and atomics only count: they never decide an order.
+#include "warp.cuh"
 
 using Id = JIT_ID;
 constexpr int EXPERTS = JIT_EXPERTS;
@@ -102,12 +100,7 @@ DEVICE u32 scan_experts(Tally& tally, u32* counts, u32* offsets) {
     own[i] = first + i < EXPERTS ? tally.earlier[first + i] + tally.later[first + i] : 0;
     own_total += own[i];
   }
-  u32 through = own_total;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const u32 below = __shfl_up_sync(ALL_LANES, through, distance);
-    if (lane >= distance) through += below;
-  }
+  const u32 through = warp_inclusive_sum(own_total);
   if (lane == 31) tally.warp_totals[warp] = through;
   __syncthreads();
   const u32 warp_total = lane < WARPS ? tally.warp_totals[lane] : 0;
@@ -126,23 +119,12 @@ DEVICE u32 scan_experts(Tally& tally, u32* counts, u32* offsets) {
   return valid;
 }
 
-// The lanes that hold the same bin as this one. A vote for each bit is faster than match.any.
-DEVICE u32 lanes_alike(u32 bin) {
-  u32 alike = ALL_LANES;
-#pragma unroll
-  for (u32 bit = 1; bit < BINS; bit *= 2) {
-    const u32 set = __ballot_sync(ALL_LANES, bin & bit);
-    alike &= bin & bit ? set : ~set;
-  }
-  return alike;
-}
-
-// `table` is null where the blocks count for themselves. `tile_size` is a multiple of THREADS.
+// `table` is null where the CTAs count for themselves. `tile_size` is a multiple of THREADS.
 extern "C" __global__ void __launch_bounds__(THREADS)
 place_pairs(const Id* ids, u32 pairs, u32 tile_size, const u32* table, u32* counts, u32* offsets,
             int* slots) {
   __shared__ Tally tally;
-  const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const u32 warp = threadIdx.x / 32;
   const u32 begin = blockIdx.x * tile_size, end = min(begin + tile_size, pairs);
   for (u32 e = threadIdx.x; e < EXPERTS; e += THREADS) {
     tally.step[e] = {};
@@ -167,7 +149,8 @@ place_pairs(const Id* ids, u32 pairs, u32 tile_size, const u32* table, u32* coun
   for (u32 first = begin; first < end; first += THREADS) {
     const u32 pair = first + threadIdx.x, bin = bin_of(id);
     id = load_id(ids, pair + THREADS, end);
-    const u32 alike = lanes_alike(bin), rank = __popc(alike & ((1u << lane) - 1));
+    const u32 alike = match_any_by_ballot<BINS>(ALL_LANES, bin);
+    const u32 rank = __popc(alike & lanemask_lt());
     if (rank == 0) tally.step[bin].set(warp, __popc(alike));
     __syncthreads();
     if (bin != SKIPPED) {
