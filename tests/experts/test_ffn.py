@@ -68,16 +68,21 @@ def poison_free_memory(device):
         del blocks
 
 
-def run_checked(case, function=expert_ffn, dtype=None, compare=assert_rows_close, **options):
-    """The valid rows, after comparing them with the reference and the rest with what they were."""
-    expected = reference.expert_ffn(**case)
+def run_guarded(case, function=expert_ffn, dtype=None, **options):
+    """The valid rows, which start as NaN, after comparing the rest with what they were."""
+    rows = int(case["counts"].sum())
     out = case["x"].new_full(case["x"].shape, torch.nan, dtype=dtype)
-    out[len(expected) :] = 3.0
+    out[rows:] = 3.0
     poison_free_memory(out.device)
     assert function(**case, out=out, **options) is out
-    compare(out[: len(expected)], expected)
-    assert (out[len(expected) :] == 3.0).all()
-    return out[: len(expected)]
+    assert (out[rows:] == 3.0).all()
+    return out[:rows]
+
+
+def run_checked(case, function=expert_ffn, dtype=None, **options):
+    got = run_guarded(case, function, dtype, **options)
+    assert_rows_close(got, reference.expert_ffn(**case))
+    return got
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)

@@ -1,20 +1,18 @@
 """FP8 experts against the float64 reference: `expert_ffn` on every device, and in the layer."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from harness import on_ranks
+from harness.bounds import FP8, assert_rows_within_rounding, fp8_reference
 from layer.test_layer import Model, draw, make_config, tokens
 
 import epmoe
 from epmoe import InputError, expert_ffn, reference
 from epmoe.experts.problem import ACTIVATIONS, TILE_ORDERS
-from experts import test_ffn
-from experts.test_ffn import NEEDS_GPU, TOLERANCE, make_case
-
-FP8 = torch.float8_e4m3fn
-# A sum's last bits can round an activation to the next FP8 value, up to 32/448 of the largest away.
-ROW_TOLERANCE = 32 / 448
+from experts.test_ffn import NEEDS_GPU, TOLERANCE, make_case, run_guarded
 
 
 def quantize_blocks(weights, matrices=1):
@@ -48,20 +46,30 @@ def make_fp8_case(device, counts, *, quantized=True, hidden=336, inner=208, **op
     return case
 
 
-def assert_close(got, expected):
-    errors = (got.double() - expected).norm(dim=1)
-    wrong = (~(errors <= ROW_TOLERANCE * expected.norm(dim=1))).nonzero()[:, 0]
-    assert not len(wrong), f"rows {wrong[:8].tolist()} are wrong"
-    # The GPU's FP8 sums keep fewer bits than fp32, so that more activations round the other way.
-    # In a small batch one such row outweighs the rest, so the worst is left to the check above.
-    if got.is_cuda and len(errors) < 16:
-        errors = errors.sort().values[:-1]
-    limit = 1e-2 if got.is_cuda else max(1e-3, TOLERANCE[got.dtype])
-    assert errors.norm() <= limit * expected.norm()
-
-
 def run_checked(case, function=expert_ffn, dtype=torch.bfloat16, **options):
-    return test_ffn.run_checked(case, function, dtype, assert_close, **options)
+    function = partial(function, **options)
+    got = run_guarded(case, function, dtype)
+    assert_rows_within_rounding(got, fp8_reference(case, dtype, function), fp8=True)
+    return got
+
+
+def test_with_no_sum_near_a_tie_the_two_references_agree():
+    case = make_fp8_case(torch.device("cpu"), [7, 0, 30], dtype=torch.float32, biased=True)
+    got = fp8_reference(case, torch.float32, partial(expert_ffn, batch_invariant=True))
+    assert_rows_within_rounding(got.float(), reference.expert_ffn(**case), fp8=True)
+
+
+@pytest.mark.parametrize("name", ["scales", "gate_up_scales", "down_scales"])
+def test_one_scale_that_is_two_percent_off_is_noticed(name):
+    def miscaled(**given):
+        given[name] = given[name].clone()
+        given[name].view(-1)[1 if name == "scales" else 4] *= 1.02
+        return expert_ffn(**given)
+
+    case = make_fp8_case(torch.device("cpu"), [70, 9], dtype=torch.float16)
+    run_checked(case, dtype=torch.float16)
+    with pytest.raises(AssertionError, match="are wrong"):
+        run_checked(case, miscaled, torch.float16)
 
 
 def test_the_reference_is_near_the_experts_before_quantisation():
@@ -179,7 +187,7 @@ def test_graph_replays_with_other_counts():
         case["x"].normal_()
         out.fill_(torch.nan)
         graph.replay()
-        assert_close(out[: sum(counts)], reference.expert_ffn(**case))
+        assert_rows_within_rounding(out[: sum(counts)], fp8_reference(case, out.dtype), fp8=True)
         assert out[sum(counts) :].isnan().all()
 
 
@@ -190,6 +198,7 @@ class ModelOfAnyForm(Model):
         super().__init__(config, device, inner=inner, **options)
         gate_up = self.gate_up[:, :inner].contiguous() if activation == "relu2" else self.gate_up
         self.activation, self.weights = activation, {"gate_up": gate_up, "down": self.down}
+        self.fp8 = fp8
         if fp8:
             self.weights = quantize_weights(**self.weights)
         for name in ("gate_up", "down") if biased else ():
@@ -209,19 +218,43 @@ class ModelOfAnyForm(Model):
         experts = epmoe.Experts(**self.of(exchange.local_experts))
         return {"router": epmoe.Router(self.router), "experts": experts, "shared": shared}
 
+    def route(self, x):
+        return reference.route(x.double() @ self.router.double().T, self.config.top_k)
+
+    def expected(self, x):
+        config, (weights, ids) = self.config, self.route(x)
+        shares = torch.zeros(len(x), len(self.down), dtype=torch.float64, device=x.device)
+        shares.scatter_(1, ids.long(), weights.double())
+        gates = 1 if self.gate is None else (x.double() @ self.gate.double().T).sigmoid()
+        shares[:, config.num_experts :] = gates
+        expert, token = shares.T.nonzero().unbind(1)
+        used, counts = expert.unique_consecutive(return_counts=True)
+        case = {"x": x[token], "counts": counts.int(), **self.of(used.tolist())}
+        rows = fp8_reference(case, x.dtype) if self.fp8 else reference.expert_ffn(**case)
+        out = torch.zeros_like(x, dtype=torch.float64)
+        return out.index_add_(0, token, rows * shares[token, expert, None])
+
+    def assert_matches(self, out, x):
+        assert out.shape == x.shape and out.dtype == x.dtype
+        if len(x):
+            assert_rows_within_rounding(out, self.expected(x), fp8=self.fp8)
+
 
 class Fp8Model(ModelOfAnyForm):
     def __init__(self, config, device):
         super().__init__(config, device, fp8=True, inner=144)
 
-    def expected(self, x):
-        weights, ids = reference.route(x.double() @ self.router.double().T, self.config.top_k)
-        out, counts = torch.zeros_like(x, dtype=torch.float64), torch.tensor([len(x)])
-        for expert in range(len(self.down)):
-            share = (weights * (ids == expert)).sum(1, keepdim=True)
-            share = share if expert < self.config.num_experts else 1.0
-            out += share * reference.expert_ffn(x, counts, **self.of([expert]))
-        return out
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_one_row_of_a_layer_that_is_two_percent_off_is_noticed(fp8):
+    model = ModelOfAnyForm(make_config(shared_experts=1), "cpu", fp8, inner=144, gated=True)
+    x = draw(model.config, "cpu", 9, 8, model.config.hidden)
+    with epmoe.Exchange(model.config, device="cpu") as exchange:
+        out = model.layer(exchange)(x)
+    model.assert_matches(out, x)
+    out[5] *= 1.02
+    with pytest.raises(AssertionError, match=r"1 of \[8\] rows are wrong.*\n\[5\]"):
+        model.assert_matches(out, x)
 
 
 @on_ranks(4)
@@ -242,7 +275,7 @@ def test_the_layer_gives_the_same_bits_with_and_without_fp8_dispatch(rank, chang
         with rank.exchange(config) as exchange:
             outputs.append(model.layer(exchange)(x))
             exchange.check()
-    assert_close(outputs[0], model.expected(x))
+    model.assert_matches(outputs[0], x)
     assert torch.equal(*outputs)
 
 
@@ -256,7 +289,7 @@ def invariant_outputs(rank):
             x = tokens(rank, config, count)
             x[start : start + 3] = probe
             outputs.append(layer(x)[start : start + 3])
-    assert_close(outputs[0], model.expected(probe))
+    model.assert_matches(outputs[0], probe)
     return [out.float().cpu().numpy().tobytes() for out in outputs]
 
 

@@ -4,7 +4,8 @@ import shutil
 
 import pytest
 import torch
-from experts.test_fp8 import FP8, quantize_blocks
+from experts.test_fp8 import quantize_blocks
+from harness.bounds import FP8
 from safetensors.torch import load_file, save_file
 
 import epmoe

@@ -6,12 +6,11 @@ from contextlib import ExitStack
 
 import pytest
 import torch
-from experts.test_fp8 import ModelOfAnyForm, assert_close
+from experts.test_fp8 import ModelOfAnyForm
 from harness import on_ranks
 from harness.rounds import assert_same_bits, poison_window
 
 import epmoe
-from epmoe import reference
 from epmoe.jit.launcher import checked, driver
 from layer.test_layer import Model, make_config, tokens
 
@@ -28,17 +27,8 @@ class Form(ModelOfAnyForm):
     def __init__(self, config, device, inner=208, **options):
         super().__init__(config, device, bool(config.quantize), inner, **options)
 
-    def assert_matches(self, out, x):
-        config = self.config
-        weights, ids = epmoe.Router(self.router)(x, config.top_k)  # so that a near tie is none
-        expected, counts = torch.zeros_like(x, dtype=torch.float64), torch.tensor([len(x)])
-        shares = weights.new_zeros(len(x), len(self.down)).scatter_(1, ids.long(), weights)
-        gates = 1 if self.gate is None else (x.double() @ self.gate.double().T).sigmoid()
-        shares[:, config.num_experts :] = gates
-        for expert in shares.any(0).nonzero()[:, 0].tolist():
-            y = reference.expert_ffn(x, counts, **self.of([expert]))
-            expected += shares[:, expert, None] * y
-        assert_close(out, expected)
+    def route(self, x):
+        return epmoe.Router(self.router)(x, self.config.top_k)  # so that a near tie is none
 
 
 FP8 = {"quantize": "fp8"}
