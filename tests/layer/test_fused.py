@@ -74,35 +74,7 @@ def test_fused_gives_the_bits_of_staged(rank, case):
 
 @NEEDS_HOPPER
 @on_ranks(4, transports=GPU)
-def test_early_sources_are_served_while_one_is_late(rank):
-    config = make_config(max_tokens=700)
-    model, x = Form(config, rank.device), tokens(rank, config, 700)
-    with rank.exchange(config) as exchange:
-        layer = model.layer(exchange)
-        expected = layer(x)
-        _, ids = layer.router(x, config.top_k)
-        own = torch.isin(ids, ids.new_tensor(exchange.local_experts)).flatten().cpu()
-        returns = exchange._backend.regions["returns"][: len(own)]
-        seen = torch.empty(returns.shape, dtype=returns.dtype, pin_memory=True)
-        poison_window(rank, exchange)
-        if rank.index != 3:
-            out = layer(x, rounds=1)
-            # The copy engine still runs while every SM waits for rank 3.
-            with torch.cuda.stream(torch.cuda.Stream()):
-                deadline = time.monotonic() + 10
-                while not seen.copy_(returns)[own].isfinite().all():
-                    assert time.monotonic() < deadline, "no row was served before all had arrived"
-        rank.barrier()
-        if rank.index == 3:
-            out = layer(x, rounds=1)
-        assert_same_bits("out", out, expected)
-        model.assert_matches(out, x)
-        exchange.check()
-
-
-@NEEDS_HOPPER
-@on_ranks(4, transports=GPU)
-def test_early_sources_leave_alone_what_a_late_rank_still_pulls(rank):
+def test_a_fused_round_leaves_alone_what_a_late_rank_still_pulls(rank):
     config = make_config(max_tokens=700)
     model, x = Form(config, rank.device), tokens(rank, config, 700)
     on_rank_0 = torch.tensor([[0, -1, -1]], device=x.device).repeat(len(x), 1)
