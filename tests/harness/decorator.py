@@ -4,6 +4,7 @@ import inspect
 import pytest
 import torch
 
+from harness.pools import POOL_SIZES
 from harness.rank import TRANSPORTS
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -15,7 +16,8 @@ def on_ranks(*worlds, transports=WINDOWS, **options):
     """Runs a test's body on every rank, for each world size and transport.
 
     The body's first argument is a `Rank`. Its others are parameters or fixtures that pickle.
-    `options` go to `Ranks.run`.
+    `options` go to `Ranks.run`. NVSHMEM serves one group in a process, so it is left out for
+    worlds that would be a subgroup.
     """
 
     def decorate(body):
@@ -30,6 +32,7 @@ def on_ranks(*worlds, transports=WINDOWS, **options):
             pytest.param(name, world, id=f"{name}-w{world}", marks=marks_for(name))
             for name in transports
             for world in worlds
+            if TRANSPORTS[name][0] != "nvshmem" or world in POOL_SIZES or options.get("fresh")
         ]
         return pytest.mark.parametrize(("transport", "world"), cases)(test)
 

@@ -19,6 +19,7 @@ from harness.rank import TRANSPORTS
 
 TESTS = Path(__file__).parents[1]
 WORKERS = 8
+POOL_SIZES = (4, WORKERS)
 START_TIMEOUT = 180
 GRACE = 3  # seconds that other ranks get to report, once one has failed
 
@@ -139,7 +140,7 @@ class Ranks:
         """
         __tracebackhide__ = True
         fresh = fresh or bool(dying)
-        size = world if fresh else 4 if world <= 4 else WORKERS
+        size = world if fresh else min(size for size in POOL_SIZES if size >= world)
         if transport is None:
             on_gpu = "nvshmem" if world == size else "symm_mem"  # NVSHMEM serves one group
             transport = "host" if torch.device(device).type == "cpu" else on_gpu

@@ -14,7 +14,7 @@ import epmoe
 from epmoe.jit.launcher import checked, driver
 from layer.test_layer import Model, make_config, tokens
 
-GPU = ("symm_mem",)
+GPU = ("symm_mem", "nvshmem")
 NEEDS_HOPPER = pytest.mark.skipif(
     torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0),
     reason="the fused path needs a Hopper GPU",
