@@ -129,14 +129,15 @@ class Ranks:
 
     def run(
         self, body, *args, world=4, device="cpu", transport=None, kwargs=None, fresh=False,
-        dying=(), timeout=120,
+        dying=(), timeout=120, mps=True,
     ):  # fmt: skip
         """Calls the module-level function `body(rank, *args, **kwargs)` on `world` ranks.
 
         Returns their results, which must pickle. `transport` is a key of `TRANSPORTS`; without
         it, `device` picks one. Worlds of 4 and 8 use the default group, and others a subgroup.
         `fresh` ranks serve this call alone, as the default group of any size. The ranks in
-        `dying` must exit instead of returning.
+        `dying` must exit instead of returning. With `mps` false the ranks avoid any MPS daemon,
+        so each sees its whole GPU, and those that share one take turns.
         """
         __tracebackhide__ = True
         fresh = fresh or bool(dying)
@@ -145,7 +146,7 @@ class Ranks:
             on_gpu = "nvshmem" if world == size else "symm_mem"  # NVSHMEM serves one group
             transport = "host" if torch.device(device).type == "cpu" else on_gpu
         transport, device_type, backend = TRANSPORTS[transport]
-        key = size, device_type, backend
+        key = size, device_type, backend, mps
         pool = (None if fresh else self._pools.pop(key, None)) or self._start_pool(*key)
         folder = str(Path(inspect.getfile(body)).parent)
         arguments = pickle.dumps((args, kwargs or {}))
@@ -164,7 +165,7 @@ class Ranks:
             self._pools[key] = pool
         return results[:world]
 
-    def _start_pool(self, size, device, backend):
+    def _start_pool(self, size, device, backend, mps):
         log = self._folder / "torchrun.log"
         if not self._workers:
             address = str(self._folder / f"workers{self._next_number()}")
@@ -173,7 +174,7 @@ class Ranks:
             )
         address = str(self._folder / f"pool{self._next_number()}")
         pool = {"address": address, "size": size, "device": device, "backend": backend}
-        pool["gpus"] = torch.cuda.device_count()
+        pool |= {"gpus": torch.cuda.device_count(), "mps": mps}
 
         def fork():
             for worker in self._workers[:size]:

@@ -103,6 +103,8 @@ def join_group(index, pool):
         else:
             os.environ["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(100 // -(-size // gpus))
             os.environ["NCCL_HOSTID"] = f"rank-{index}"  # NCCL refuses two ranks of a GPU otherwise
+        if not pool["mps"]:
+            avoid_mps(f"{pool['address']}.no-mps")
         device = torch.device("cuda", index % gpus)
         torch.cuda.set_device(device)
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
@@ -110,6 +112,15 @@ def join_group(index, pool):
     timeout = timedelta(minutes=5)
     dist.init_process_group(backend, store=store, rank=index, world_size=size, timeout=timeout)
     return device
+
+
+def avoid_mps(folder):
+    """Before CUDA starts. A process that finds no daemon's pipes gets a context of its own."""
+    os.makedirs(folder, exist_ok=True)
+    os.environ["CUDA_MPS_PIPE_DIRECTORY"] = folder
+    os.environ.pop("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", None)
+    if gpus := os.environ.get("EPMOE_TEST_GPUS_WITHOUT_MPS"):  # a daemon renumbers them
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpus
 
 
 def listen(driver, tasks):
