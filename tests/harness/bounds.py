@@ -16,7 +16,7 @@ from epmoe import expert_ffn, reference
 
 FP8 = torch.float8_e4m3fn
 # The error of a sum, relative to the root of its terms' squares. In fp32 each addition rounds by
-# 2^-24, and no test has a row of more than 2500 fp32 terms.
+# 2^-24. The tests with more than 2500 terms give 16-bit results, whose rounding is far larger.
 FP32_SUMS = 2500**0.5 * 2**-24
 # FP8 tensor cores cut each term to 13 bits below the largest, for 128 terms before fp32 takes over.
 FP8_SUMS = 128**0.5 * 2**-13
