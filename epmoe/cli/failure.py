@@ -4,9 +4,8 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ import torch
 
 from epmoe.errors import ConfigError, Error, PeerError
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _TURN_SECONDS = 5
 
 
@@ -28,12 +27,14 @@ def _stop(number: int, frame: FrameType | None) -> None:
 
 
 @contextmanager
-def stopping_on_signals() -> Iterator[None]:
-    """Signals unwind the stack, so that daemons stop and peers are told. Handlers are restored."""
-    handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
+def _handling(
+    numbers: Iterable[int], handle: Callable[[int, FrameType | None], None]
+) -> Iterator[None]:
+    """A signal that is ignored stays so, and the handlers are restored."""
+    handlers = {number: signal.getsignal(number) for number in numbers}
     for number, handler in handlers.items():
         if handler != signal.SIG_IGN:
-            signal.signal(number, _stop)
+            signal.signal(number, handle)
     try:
         yield
     finally:
@@ -41,8 +42,25 @@ def stopping_on_signals() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _report(error: Exception, copy: Path | None) -> int:
-    # torchrun stops every rank once one has exited. So a rank waits when another is likely to
+def stopping_on_signals() -> AbstractContextManager[None]:
+    """Signals unwind the stack, so that daemons stop and peers are told."""
+    return _handling(STOP_SIGNALS, _stop)
+
+
+@contextmanager
+def deferring_signals() -> Iterator[None]:
+    """For a clean-up that neither Ctrl-C nor an alarm may cut short."""
+    heard: list[int] = []
+    try:
+        with _handling((*STOP_SIGNALS, signal.SIGALRM), lambda number, _: heard.append(number)):
+            yield
+    finally:
+        for number in heard:
+            signal.raise_signal(number)
+
+
+def _report(error: Exception, tell: Callable[[str], None] | None) -> int:
+    # Every rank is stopped once one has failed. So a rank waits when another is likely to
     # have the same error, or to know its cause.
     is_config = isinstance(error, ConfigError)
     if isinstance(error, PeerError):
@@ -51,16 +69,15 @@ def _report(error: Exception, copy: Path | None) -> int:
         time.sleep(_TURN_SECONDS)
     where = f"rank {os.environ['RANK']}: " if "RANK" in os.environ and not is_config else ""
     print(f"epmoe: {where}{error}", file=sys.stderr, flush=True)
-    if copy:
-        with suppress(OSError), copy.open("x", encoding="utf-8") as file:
-            file.write(f"{where}{error}")
+    if tell:
+        tell(f"{where}{error}")
     return 2 if is_config else 1
 
 
-def exit_status(job: Callable[[], int], copy: Path | None = None) -> int:
-    """Run a process's job. The first process to report an error also writes it to `copy`."""
+def exit_status(job: Callable[[], int], tell: Callable[[str], None] | None = None) -> int:
+    """Run a process's job. An error that it reports is also given to `tell`."""
     with stopping_on_signals():
         try:
             return job()
         except (Error, torch.OutOfMemoryError) as error:
-            return _report(error, copy)
+            return _report(error, tell)

@@ -13,6 +13,7 @@ from epmoe.errors import ConfigError
 
 CONTROL = "nvidia-cuda-mps-control"
 PIPES = "CUDA_MPS_PIPE_DIRECTORY"
+_SHARE = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _PATIENCE = 30  # seconds
 
@@ -32,6 +33,14 @@ def is_running() -> bool:
         [CONTROL], input=b"get_default_active_thread_percentage\n", capture_output=True
     )
     return answer.stdout[:1].isdigit()
+
+
+def is_available() -> bool:
+    return is_installed() or is_running()
+
+
+def equal_share(ranks_per_gpu: int) -> dict[str, str]:
+    return {_SHARE: str(100 // ranks_per_gpu)}
 
 
 def _renumbered_gpus() -> dict[str, str]:
@@ -72,3 +81,21 @@ def private_daemon() -> Iterator[dict[str, str]]:
                 control(request=b"quit\n")
             except subprocess.TimeoutExpired:
                 warnings.warn("the MPS daemon will quit when its last client has", stacklevel=1)
+
+
+@contextmanager
+def clients(wanted: bool | None, ranks_per_gpu: int) -> Iterator[dict[str, str]]:
+    """The variables that put ranks under MPS. None wants it where they share a GPU.
+
+    They must stay out of the command's environment: starting CUDA would make it a client too, and
+    the daemon does not quit until its clients have.
+    """
+    if not (ranks_per_gpu > 1 and is_available() if wanted is None else wanted):
+        yield {}
+        return
+    share = {} if _SHARE in os.environ else equal_share(ranks_per_gpu)
+    if is_running():
+        yield share
+        return
+    with private_daemon() as variables:
+        yield variables | share

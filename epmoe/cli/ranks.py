@@ -1,4 +1,4 @@
-"""One rank's place in a job that torchrun started: its device and its process groups."""
+"""One rank's place in its job: its device and its process groups."""
 
 import os
 import platform

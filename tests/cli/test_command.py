@@ -1,10 +1,12 @@
 """The `epmoe` command, as a user starts it."""
 
 import json
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+import time
 import zipfile
 from pathlib import Path
 
@@ -16,9 +18,10 @@ from harness.pools import free_port, rank_environment
 from epmoe.cli import main as cli
 from epmoe.cli import mps
 from epmoe.cli.compose import compose, model_names
+from epmoe.cli.launch import launch_job
 from epmoe.cli.ranks import choose_seat
 from epmoe.cli.run import RunSettings, make_plan
-from epmoe.errors import ConfigError
+from epmoe.errors import ConfigError, Error
 
 ROOT = Path(__file__).parents[2]
 EPMOE = [sys.executable, "-m", "epmoe"]
@@ -84,14 +87,31 @@ def test_deepseek_prefill_on_gpus(tmp_path, script):
     assert record["mps"] or not (record["shared_gpu"] and mps.is_installed())
 
 
+def children(pid):
+    return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+
+def ranks_of(pid):
+    """A command's ranks are the children of its fork server."""
+    return [rank for helper in children(pid) for rank in children(helper)]
+
+
+def is_alive(pid):
+    """An orphan that has ended stays in /proc, with no command line, until init collects it."""
+    try:
+        return bool(Path(f"/proc/{pid}/cmdline").read_text())
+    except OSError:
+        return False
+
+
 def start_endless_run(folder):
     """The command, once its ranks are at work, and their process ids."""
     command = [*EPMOE, "run", "device=cpu", "ranks=2", "repeats=100000", *SMALL]
     process = start(command, folder, TMPDIR=str(folder))
     assert any(line.startswith("transport") for line in process.stdout)
-    ranks = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+    ranks = ranks_of(process.pid)
     assert len(ranks) == 2
-    return process, [int(rank) for rank in ranks]
+    return process, ranks
 
 
 @LINUX
@@ -109,6 +129,56 @@ def test_a_killed_rank_fails_the_run(tmp_path):
     os.kill(ranks[1], signal.SIGKILL)
     assert "was killed by SIGKILL" in finish(process, status=1)
     assert not Path(f"/proc/{ranks[0]}").exists()
+
+
+@LINUX
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_sigterm_stops_the_ranks_before_the_command_ends(tmp_path, send):
+    process, ranks = start_endless_run(tmp_path)
+    send(process.pid, signal.SIGTERM)
+    process.wait(timeout=60)
+    assert not [rank for rank in ranks if Path(f"/proc/{rank}").exists()]
+    assert "Traceback" not in finish(process, status=143)
+
+
+@LINUX
+def test_ranks_do_not_outlive_a_killed_command(tmp_path):
+    process, ranks = start_endless_run(tmp_path)
+    process.kill()
+    finish(process, status=-signal.SIGKILL)  # reads until the last process has closed its output
+    assert not list(filter(is_alive, ranks))
+
+
+@LINUX
+def test_ctrl_c_while_torch_loads_for_the_ranks(tmp_path):
+    process = start([*EPMOE, "run", "device=cpu", *SMALL], tmp_path)
+    while process.poll() is None and not any(
+        "forkserver" in Path(f"/proc/{child}/cmdline").read_text()
+        for child in children(process.pid)
+    ):
+        time.sleep(0.05)
+    time.sleep(0.3)
+    os.killpg(process.pid, signal.SIGINT)
+    assert finish(process, status=130) == ""
+
+
+def test_a_temporary_folder_too_long_for_a_socket(tmp_path):
+    (folder := tmp_path / ("long" * 30)).mkdir()
+    command = [*EPMOE, "run", "device=cpu", "ranks=1", *SMALL]
+    assert "PASSED" in finish(start(command, tmp_path, TMPDIR=str(folder)))
+
+
+def refuse_on_last_rank(rank):
+    if rank.index == rank.world_size - 1:
+        raise Error("the last rank refuses")
+    signal.pause()
+
+
+def test_a_rank_that_fails_gives_the_cause_and_ends_the_others():
+    settings = compose("run", RunSettings, ["device=cpu"])
+    ending = launch_job(refuse_on_last_rank, settings=settings, ranks=2)
+    assert ending == (1, "rank 1: the last rank refuses")
+    assert not multiprocessing.active_children()
 
 
 @pytest.mark.parametrize(

@@ -2,19 +2,21 @@
 
 import importlib.util
 import os
+import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 from harness import NO_GPU
 from harness.pools import rank_environment
 
+from cli.test_command import ranks_of
 from epmoe import Error, Exchange
 from epmoe.cli import main as cli
 from epmoe.cli import mps
 from epmoe.cli.doctor import DoctorSettings, machine, trial
+from epmoe.cli.launch import launch
 
 
 def doctor(folder, *arguments, **variables):
@@ -64,19 +66,25 @@ def test_a_failed_transport_is_named_and_the_rest_are_tried():
     assert (working.status, working.subject) == ("ok", "host")
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_ranks_that_hang_are_stopped(tmp_path, monkeypatch):
-    import torch.distributed.run  # noqa: F401  (so that the deadline falls after the ranks start)
+def greet(rank):
+    return 0
 
-    children = Path(f"/proc/self/task/{os.getpid()}/children")
-    before = set(children.read_text().split())
-    (tmp_path / "sitecustomize.py").write_text("import signal; signal.pause()")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+
+def hang(*arguments):
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # as in a library call that never returns
+    signal.pause()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_ranks_that_hang_are_stopped(monkeypatch):
+    assert launch(greet, settings=on_cpu(), ranks=1) == 0  # so that the deadline finds ranks up
+    before = set(ranks_of(os.getpid()))
+    monkeypatch.setattr(trial, "_try_on_rank", hang)
     monkeypatch.setattr(trial, "_START_SECONDS", 0)
     ranks, host = trial.try_transports(["host"], on_cpu(timeout=3), 2)
     assert ranks.status == "FAIL" and "stopped after 3 s" in ranks.detail
     assert host.status == "skip"
-    assert set(children.read_text().split()) <= before
+    assert set(ranks_of(os.getpid())) <= before
 
 
 @pytest.mark.parametrize("field", ["expand_x", "assist_info", "combine"])

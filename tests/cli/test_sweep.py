@@ -15,7 +15,7 @@ import pytest
 import yaml
 from harness import NO_GPU
 
-from cli.test_command import EPMOE, LINUX, SMALL, finish, record_in, start
+from cli.test_command import EPMOE, LINUX, SMALL, finish, ranks_of, record_in, start
 from epmoe.cli import main as cli
 from epmoe.cli.bench.settings import BenchSettings
 from epmoe.cli.compose import Composer, compose, config_files, load_model
@@ -66,13 +66,9 @@ def ranks_of_cell(process, folder, count):
     deadline = time.monotonic() + 400
     while process.poll() is None and time.monotonic() < deadline:
         if folder.exists():
-            children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
             with suppress(OSError):  # a child that has already ended
-                maps = [Path(f"/proc/{child}/maps").read_text() for child in children]
-                programs = [Path(f"/proc/{child}/cmdline").read_text() for child in children]
-                loading = all("libtorch" in text for text in maps)
-                if loading and ["rank_main" in text for text in programs] == [True] * count:
-                    return [int(child) for child in children]
+                if len(ranks := ranks_of(process.pid)) == count:
+                    return ranks
         time.sleep(0.05)
     pytest.fail(finish(process, process.poll()))
 

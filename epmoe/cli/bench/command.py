@@ -8,12 +8,12 @@ from epmoe.cli import compose, launch
 from epmoe.cli.bench import records
 from epmoe.cli.bench.cells import COST_STAGES, Cell, scaled_for_cpu, select, standard_cells
 from epmoe.cli.bench.contest import Outcome
-from epmoe.cli.bench.jobs import ranks_per_gpu
 from epmoe.cli.bench.round_trip import config_for
 from epmoe.cli.bench.schedule import Machine, Schedule
 from epmoe.cli.bench.settings import BenchSettings
 from epmoe.cli.failure import Ending
 from epmoe.cli.folder import RunFolder
+from epmoe.cli.processes import ranks_per_gpu
 from epmoe.cli.progress import progress_bar, say
 from epmoe.cli.sweep import Job, run_command
 from epmoe.errors import ConfigError

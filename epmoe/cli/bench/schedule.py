@@ -10,8 +10,9 @@ from pathlib import Path
 from epmoe.cli import mps
 from epmoe.cli.bench.cells import FFN_STAGES, Cell
 from epmoe.cli.bench.contest import OURS, Outcome
-from epmoe.cli.bench.jobs import Crash, Job, RunningJob, ranks_per_gpu
+from epmoe.cli.bench.jobs import Crash, Job, RunningJob
 from epmoe.cli.bench.settings import BenchSettings
+from epmoe.cli.processes import ranks_per_gpu
 from epmoe.cli.progress import say
 
 _BUILD_SECONDS = 900  # for the peers' compilers, on a machine with few cores
@@ -55,7 +56,7 @@ class Schedule:
 
     def run(self, cells: Sequence[Cell]) -> None:
         settings, began = self._settings, time.monotonic()
-        has_mps = settings.mps is not False and (mps.is_installed() or mps.is_running())
+        has_mps = settings.mps is not False and mps.is_available()
         refused = [c for c in cells if ranks_per_gpu(c.processes, settings) > 1 and not has_mps]
         with self._cleanup:
             caches = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="epmoe-"))
@@ -69,7 +70,7 @@ class Schedule:
             say(f"Started and compiled in {time.monotonic() - began:.0f} s.")
             for job, running in zip(jobs, started, strict=True):
                 if not job.measures:
-                    running.wait_for_exit()
+                    running.processes.wait_for_exit()
                 elif running in ready:
                     self._finish(running)
                 else:
@@ -80,7 +81,6 @@ class Schedule:
     def _start(self, job: Job) -> RunningJob:
         running = RunningJob(job, self._settings)
         self._cleanup.callback(running.stop)
-        running.start()
         return running
 
     def _gets_ready(self, running: RunningJob) -> bool:
@@ -112,7 +112,7 @@ class Schedule:
                 else:
                     self._deliver(cells.pop(0), content, self.machine)
             running.dismiss()
-            running.wait_for_exit()
+            running.processes.wait_for_exit()
             return None
         except Crash as crash:
             ruled_out = dict(job.ruled_out)
