@@ -1,7 +1,23 @@
 """Compile, cache and launch CUDA source. Importing this needs no GPU and no CUDA library."""
 
-from epmoe.jit.compiler import Constants, KernelSource, compile_cubin, compile_ptx, dtype_name
-from epmoe.jit.launcher import Kernel, address, architecture, load_kernels, sm_count
+from epmoe.jit.compiler import (
+    Constants,
+    KernelSource,
+    cache_folder,
+    compile_cubin,
+    compile_ptx,
+    dtype_name,
+)
+from epmoe.jit.launcher import (
+    Kernel,
+    address,
+    architecture,
+    checked,
+    driver,
+    load_kernels,
+    sm_count,
+    under_mps,
+)
 from epmoe.jit.structs import declared_struct
 
 __all__ = [
@@ -10,10 +26,14 @@ __all__ = [
     "KernelSource",
     "address",
     "architecture",
+    "cache_folder",
+    "checked",
     "compile_cubin",
     "compile_ptx",
     "declared_struct",
+    "driver",
     "dtype_name",
     "load_kernels",
     "sm_count",
+    "under_mps",
 ]
