@@ -21,10 +21,10 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from epmoe import ConfigError
 from epmoe.cli.files import user_path
 from epmoe.cli.models import read_model
 from epmoe.cli.settings import CONFIGS, Model, one_of
-from epmoe.errors import ConfigError
 
 Settings = TypeVar("Settings")
 _YAML = (".yaml", ".yml")

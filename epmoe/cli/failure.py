@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from epmoe.errors import ConfigError, Error, PeerError
+from epmoe import ConfigError, Error, PeerError
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _TURN_SECONDS = 5

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from epmoe.errors import ConfigError
+from epmoe import ConfigError
 
 # UTF-32's little-endian mark begins with UTF-16's.
 _MARKS = (

@@ -15,9 +15,9 @@ from typing import Any
 
 import yaml
 
+from epmoe import ConfigError
 from epmoe.cli.files import user_path
 from epmoe.cli.settings import Common
-from epmoe.errors import ConfigError
 
 FORMAT = 1
 

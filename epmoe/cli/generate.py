@@ -6,17 +6,18 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 
+from epmoe import ConfigError
 from epmoe.cli.folder import RunFolder
 from epmoe.cli.launch import check_launch, launch, torchrun_world_size
 from epmoe.cli.ranks import Rank
 from epmoe.cli.settings import DTYPES, Common, one_of
 from epmoe.config import MAX_TOKENS, whole_number
-from epmoe.errors import ConfigError
-from epmoe.experts.ffn import kernel_name
+from epmoe.experts import kernel_name
 
 
 @dataclass(kw_only=True)
@@ -73,12 +74,12 @@ def _reading(settings: GenerateSettings) -> Iterator[str]:
 
 def _check_model(settings: GenerateSettings, ranks: int) -> None:
     """Refuse what can be told before any weight is read."""
-    from epmoe.integrations import transformers as adapter
+    import epmoe.integrations.transformers  # noqa: F401  (its error says what to install)
 
     # isort: split
     import transformers
 
-    if ranks > 1 and not adapter._HAS_EXPERT_PARALLEL:
+    if ranks > 1 and not find_spec("transformers.distributed.expert_parallel"):
         raise ConfigError(
             f"{ranks} ranks need transformers 5.25 or later, and this is "
             f"{transformers.__version__}: upgrade it, or use ranks=1"

@@ -9,6 +9,7 @@ from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
+from epmoe import ConfigError
 from epmoe.cli.compose import (
     Composer,
     Override,
@@ -18,7 +19,6 @@ from epmoe.cli.compose import (
     quoted,
 )
 from epmoe.cli.files import read_yaml
-from epmoe.errors import ConfigError
 
 MAX_CELLS = 1000
 _SWEPT = "hydra.sweeper.params."

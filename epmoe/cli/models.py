@@ -4,9 +4,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from epmoe import ConfigError
 from epmoe.cli.files import read_json, read_yaml
-from epmoe.errors import ConfigError
-from epmoe.layer.checkpoint.families import ModelConfig, describe
+from epmoe.layer.checkpoint import ModelConfig, describe
 
 
 def read_model(path: Path) -> dict[str, Any]:

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from epmoe import ConfigError
 from epmoe.cli.settings import Common
-from epmoe.errors import ConfigError
-from epmoe.jit.launcher import under_mps
+from epmoe.jit import under_mps
 
 Value = TypeVar("Value")
 

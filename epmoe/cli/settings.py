@@ -7,16 +7,15 @@ from typing import Any
 
 import torch
 
+from epmoe import ConfigError, InputError, route
 from epmoe.config import FLOAT_DTYPES, whole_number
-from epmoe.errors import ConfigError, InputError
-from epmoe.routing import route
+from epmoe.exchange.transports import TRANSPORTS
 
 _PACKAGE = Path(__file__).parents[1]
 # The wheel carries the folder inside the package; a checkout has it beside the package.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
-TRANSPORTS = ("auto", "nvshmem", "symm_mem", "host", "collective")
 
 
 def one_of(name: str, value: Any, choices: Any) -> None:

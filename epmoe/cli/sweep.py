@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from epmoe import ConfigError, Error
 from epmoe.cli.compose import Composer, argument_parser, config_files
 from epmoe.cli.failure import Ending
 from epmoe.cli.files import user_path
@@ -17,7 +18,6 @@ from epmoe.cli.folder import FORMAT, RunFolder, new_folder, writing
 from epmoe.cli.grid import Grid, make_grid
 from epmoe.cli.launch import torchrun_world_size
 from epmoe.cli.progress import progress_bar, say
-from epmoe.errors import ConfigError, Error
 
 # Does the work. Its second argument is the cell's label in a sweep, and otherwise None.
 Job = Callable[[RunFolder, str | None], Ending]

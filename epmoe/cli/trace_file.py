@@ -9,8 +9,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from epmoe import ConfigError
 from epmoe.config import MAX_EXPERTS
-from epmoe.errors import ConfigError
 
 FORMAT = 1
 _KIND = "epmoe-trace"

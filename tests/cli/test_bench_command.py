@@ -94,9 +94,9 @@ def dying(function):
 
 torch.nn.functional.embedding_bag = dying(torch.nn.functional.embedding_bag)
 
-import epmoe.routing
-sound = epmoe.routing.route
-epmoe.routing.route = lambda logits, *a, **k: sound(-logits, *a, **k)
+import epmoe
+sound = epmoe.route
+epmoe.route = lambda logits, *a, **k: sound(-logits, *a, **k)
 """
 
 

@@ -10,8 +10,7 @@ import epmoe
 from epmoe.cli import ranks as job_ranks
 from epmoe.cli.compose import compose, model_names
 from epmoe.cli.folder import RunFolder
-from epmoe.cli.run import RunSettings, make_plan, run_rank
-from epmoe.cli.run.workload import TiledExperts
+from epmoe.cli.run import RunSettings, job, make_plan, run_rank, staged
 from epmoe.layer import parts
 
 NARROW = ["model.hidden=64", "model.intermediate=16"]
@@ -42,6 +41,8 @@ def test_every_model_passes(rank, tmp_path, model):
         "quantize=fp8 model.hidden=144",
         "quantize=int8 dtype=float32 model=glm4_5",
         "model=deepseek_v2 shared_ranks=2",
+        "model=qwen3_5_35b tile_order=row_major quantize=fp8 workload=uneven",
+        "model=deepseek_v2 tile_order=grouped model.expert_bias=true",
         "model.num_experts=3 model.top_k=2 model.activation=relu2",
     ],
 )
@@ -56,18 +57,33 @@ def test_full_size_models_pass(rank, tmp_path, shape):
     assert status == 0 and record["checks"]["graph replay"]["error"] == 0
 
 
+@on_ranks(4, transports=("host",))
+def test_the_tile_order_reaches_the_experts(rank, tmp_path):
+    orders = []
+
+    def noting(*arguments, **options):
+        orders.append(options["tile_order"])
+        return epmoe.expert_ffn(*arguments, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(staged, "expert_ffn", noting)
+        status, record = run_job(rank, tmp_path, [*NARROW, "tile_order=column_major"])
+    assert status == 0 and not record["fused"]
+    assert orders == ["column_major"] * 3  # the check, the stage and the whole layer
+
+
 def flip_a_bit(tensor):
     tensor.view(torch.uint8).view(-1)[0] ^= 1
 
 
 FAULTS = {
-    "router logits": (parts, "project", lambda logits: logits[0, 0].sub_(0.01)),
+    "router logits": (job, "project", lambda logits: logits[0, 0].sub_(0.01)),
     "route ids": (parts, "route", lambda routed: routed[1][0].copy_(routed[1][0].roll(1))),
     "route weights": (parts, "route", lambda routed: routed[0][0].mul_(1.001)),
     "expand_x": (epmoe.Exchange, "dispatch", lambda got: flip_a_bit(got.expand_x)),
     "recv_count": (epmoe.Exchange, "dispatch", lambda got: got.recv_count.sub_(1)),
     "combine": (epmoe.Exchange, "combine", flip_a_bit),
-    "layer": (TiledExperts, "_run", lambda y: y[0].zero_()),  # one pair of one token
+    "layer": (parts, "expert_ffn", lambda y: y[0].zero_()),  # one pair of one token
 }
 
 

@@ -11,8 +11,8 @@ from epmoe.cli.compose import compose
 from epmoe.cli.run import RunSettings, make_plan
 from epmoe.cli.run.routes import shipped_traces
 from epmoe.cli.run.timing import straggler
-from epmoe.cli.run.workload import TiledExperts
 from epmoe.cli.trace_file import read_trace
+from epmoe.layer import parts
 
 GRANITE = ["model=granite_1b", *NARROW, "tokens=32"]
 
@@ -73,10 +73,10 @@ def test_workloads_go_with_the_other_options(rank, tmp_path, options):
 
 @on_ranks(4, transports=("host",))
 def test_a_slow_rank_is_named(rank, tmp_path):
-    sound = TiledExperts._run
+    sound = parts.expert_ffn
     with pytest.MonkeyPatch.context() as patch:
         if rank.index == 2:
-            patch.setattr(TiledExperts, "_run", lambda *a, **k: time.sleep(1) or sound(*a, **k))
+            patch.setattr(parts, "expert_ffn", lambda *a, **k: time.sleep(1) or sound(*a, **k))
         _, record = run_job(rank, tmp_path, [*GRANITE, "profile=true"])
     assert record["straggler"] == 2
 

@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from functools import partial
 
+from epmoe import ConfigError
 from epmoe.cli import compose, launch
 from epmoe.cli.bench import records
 from epmoe.cli.bench.cells import COST_STAGES, Cell, scaled_for_cpu, select, standard_cells
@@ -16,7 +17,6 @@ from epmoe.cli.folder import RunFolder
 from epmoe.cli.processes import ranks_per_gpu
 from epmoe.cli.progress import progress_bar, say
 from epmoe.cli.sweep import Job, run_command
-from epmoe.errors import ConfigError
 
 _ON_CPU = (
     "On the CPU the cells are scaled down (H and I by 32, large batches by 16) and have no targets."

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from epmoe import reference
+from epmoe import Exchange, expert_ffn, reference, route, window_bytes
 from epmoe.cli.bench.cells import GROWTH, Cell
 from epmoe.cli.bench.checking import require_close_rows
 from epmoe.cli.bench.contest import OURS, Contest
@@ -14,10 +14,6 @@ from epmoe.cli.bench.memory import allocations
 from epmoe.cli.bench.round_trip import ExchangeProblem, config_for
 from epmoe.cli.bench.routing import PROBLEMS
 from epmoe.cli.bench.timing import Timing, time_call
-from epmoe.exchange import Exchange
-from epmoe.exchange.window.layout import window_bytes
-from epmoe.experts import expert_ffn
-from epmoe.routing import route
 
 _EAGER_ROUNDS = 20  # too few to fill the launch queue, so the host never waits for the GPU
 _DECODE_TOKENS = 8

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from epmoe import Exchange
 from epmoe.cli.bench.collectives import AllGather, AllToAll
 from epmoe.cli.bench.contest import OURS, Contest
 from epmoe.cli.bench.flashinfer import FlashInfer, build_library, tuned_threads
@@ -21,7 +22,6 @@ from epmoe.cli.bench.round_trip import (
     config_for,
 )
 from epmoe.cli.bench.routing import vllm_operators
-from epmoe.exchange import Exchange
 
 OURS_EXACT = "epmoe_exact"
 

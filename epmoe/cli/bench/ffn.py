@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from epmoe import reference
+from epmoe import expert_ffn, reference
 from epmoe.cli.bench.checking import require_close_rows
 from epmoe.cli.bench.contest import OURS, Contender, Contest, import_peer
 from epmoe.cli.bench.routing import uniform_ids
@@ -26,7 +26,7 @@ from epmoe.cli.bench.vllm_triton import (
     tile_shapes,
 )
 from epmoe.cli.settings import Model
-from epmoe.experts import expert_ffn, kernel_name
+from epmoe.experts import kernel_name
 
 DEEP_GEMM = "vllm.third_party.deep_gemm"
 DEEP_GEMM_LARGEST_BLOCK = 256

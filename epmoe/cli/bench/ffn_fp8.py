@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from epmoe import reference
+from epmoe import expert_ffn, reference
 from epmoe.cli.bench.checking import CHUNK_ROWS, require_close_rows
 from epmoe.cli.bench.contest import OURS, Contender, Contest, Unavailable, import_peer
 from epmoe.cli.bench.ffn import DEEP_GEMM, RankRows
@@ -16,7 +16,7 @@ from epmoe.cli.bench.timing import Call
 from epmoe.cli.bench.weights import Weights
 from epmoe.cli.settings import Model
 from epmoe.config import FP8, FP8_GROUP, fp8_groups
-from epmoe.experts import expert_ffn, kernel_name
+from epmoe.experts import kernel_name
 from epmoe.quantization import quantize
 
 _TOLERANCE = 0.08  # rounding the activation to FP8 gives about 0.027

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from epmoe import Exchange, window_bytes
 from epmoe.cli.bench.cells import Cell
 from epmoe.cli.bench.chain_experts import ChainExperts, Share, chain_settings
 from epmoe.cli.bench.chains import Chain
@@ -19,8 +20,6 @@ from epmoe.cli.bench.memory import allocations
 from epmoe.cli.bench.team import Team
 from epmoe.cli.bench.timing import Timing
 from epmoe.cli.bench.weights import Weights
-from epmoe.exchange import Exchange
-from epmoe.exchange.window.layout import window_bytes
 
 OURS_STAGED = "epmoe_staged"
 _SEARCH_SAMPLES = 3

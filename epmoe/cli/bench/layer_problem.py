@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from epmoe import reference
+from epmoe import Exchange, Experts, MoELayer, Router, reference
 from epmoe.cli.bench.checking import require, require_close_rows
 from epmoe.cli.bench.near_ties import clearly_routed
 from epmoe.cli.bench.round_trip import config_for
@@ -16,8 +16,6 @@ from epmoe.cli.bench.timing import Call, Rotation
 from epmoe.cli.bench.weights import Weights
 from epmoe.cli.settings import Model
 from epmoe.config import FP8
-from epmoe.exchange import Exchange
-from epmoe.layer import Experts, MoELayer, Router
 from epmoe.placement import map_experts
 from epmoe.quantization import dequantize, quantize
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from epmoe import MoEConfig
 from epmoe.cli.bench.checking import (
     CHUNK_ROWS,
     poison,
@@ -18,7 +19,6 @@ from epmoe.cli.bench.routing import uniform_ids
 from epmoe.cli.bench.team import Team
 from epmoe.cli.bench.timing import SAMPLES, Rotation, Timing, time_call
 from epmoe.cli.settings import Model
-from epmoe.config import MoEConfig
 from epmoe.placement import map_experts
 
 _TOLERANCE = 0.012  # a sum of eight rows in bf16 gives about 0.005; a lost pair, about 0.1

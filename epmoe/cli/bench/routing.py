@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from epmoe import reference
+from epmoe import group_by_expert, reference, route
 from epmoe.cli.bench.checking import require
 from epmoe.cli.bench.contest import OURS, Contender, Contest, Unavailable, import_peer
 from epmoe.cli.bench.team import Team
 from epmoe.cli.bench.timing import Call, Rotation
 from epmoe.cli.settings import Model
-from epmoe.routing import group_by_expert, route
 
 VLLM_BLOCK_SIZES = (16, 32, 64, 128)
 

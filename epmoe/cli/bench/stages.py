@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from epmoe import Exchange
 from epmoe.cli.bench import costs
 from epmoe.cli.bench.cells import FFN_STAGES, GROWTH, Cell
 from epmoe.cli.bench.contest import OURS, Contest, import_peer
@@ -20,7 +21,6 @@ from epmoe.cli.bench.routing import PROBLEMS, measure_routing, vllm_operators
 from epmoe.cli.bench.team import Team
 from epmoe.cli.bench.vllm_triton import VLLM_KERNEL
 from epmoe.cli.settings import Common
-from epmoe.exchange import Exchange
 
 _COMBINES = {
     "exchange_rank": ["reduced"],

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from epmoe.cli.bench.team import Team
-from epmoe.jit.launcher import checked, driver
+from epmoe.jit import checked, driver
 
 
 def map_workspace(size: int, team: Team, cleanup: ExitStack) -> Tensor:

@@ -14,11 +14,10 @@ from pathlib import Path
 
 import torch
 
-from epmoe import jit, routing
+from epmoe import Error, jit, routing
 from epmoe.cli import mps
 from epmoe.cli.doctor.finding import Finding, brief
-from epmoe.errors import Error
-from epmoe.jit.compiler import cache_folder
+from epmoe.jit import cache_folder
 
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 _ROOMY_BYTES = 1 << 30

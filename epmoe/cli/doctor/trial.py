@@ -15,14 +15,11 @@ from typing import Any
 
 import torch
 
-from epmoe import reference
+from epmoe import Error, Exchange, MoEConfig, PeerError, reference
 from epmoe.cli.doctor.finding import Finding, brief
 from epmoe.cli.launch import launch_job
 from epmoe.cli.ranks import Rank
 from epmoe.cli.settings import Common
-from epmoe.config import MoEConfig
-from epmoe.errors import Error, PeerError
-from epmoe.exchange import Exchange
 
 _CONFIG = MoEConfig(num_experts=16, top_k=4, hidden=256, max_tokens=8, dtype=torch.bfloat16)
 _ROUNDS = 3

@@ -4,9 +4,9 @@ import argparse
 import os
 import sys
 
+from epmoe import ConfigError
 from epmoe.cli.folder import new_folder, writing
 from epmoe.cli.report.results import read_results
-from epmoe.errors import ConfigError
 
 
 def _parse(arguments: list[str]) -> tuple[list[str], str | None]:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from epmoe import ConfigError
 from epmoe.cli.folder import FORMAT
-from epmoe.errors import ConfigError
 
 Record = dict[str, Any]
 LAYER_STAGES = ("route", "dispatch", "experts", "combine")

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from epmoe import ConfigError
 from epmoe.cli.files import read_json, read_text, read_yaml, user_path
 from epmoe.cli.report import fields
 from epmoe.cli.report.fields import Record
-from epmoe.errors import ConfigError
 
 RESULTS, ABOUT, SWEEP = "results.jsonl", "run.json", "sweep.json"
 

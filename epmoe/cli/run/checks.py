@@ -5,10 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from epmoe import reference
+from epmoe import Dispatched, reference
 from epmoe.cli.run.workload import Workload
 from epmoe.config import FP8_GROUP
-from epmoe.exchange import Dispatched
 
 # A token's error over the size of its terms: two units in the last place of a 16-bit float.
 # In fp32 it is the long sums, not the last rounding, that set the error.

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from epmoe import ConfigError, Exchange, MoELayer, Router
 from epmoe.cli.folder import RunFolder
 from epmoe.cli.ranks import Rank
 from epmoe.cli.run import checks, summary
@@ -11,9 +12,7 @@ from epmoe.cli.run.load import describe_load
 from epmoe.cli.run.plan import NO_WAITS, Plan
 from epmoe.cli.run.timing import can_capture, straggler, time_stages, time_waits
 from epmoe.cli.run.workload import Workload
-from epmoe.errors import ConfigError
-from epmoe.exchange import Exchange
-from epmoe.layer import MoELayer, Router
+from epmoe.routing.logits import project
 
 
 def run_rank(rank: Rank, plan: Plan, folder: RunFolder, quiet: bool = False) -> int:
@@ -57,7 +56,10 @@ def _check(
     rank: Rank, work: Workload, layer: MoELayer, x: Tensor
 ) -> tuple[list[Finding], int, list[Tensor]]:
     """The findings, the rows that this rank received, and every rank's ids."""
-    logits = layer.router._logits(x, batch_invariant=False)
+    # A router keeps its logits to itself. Its GEMM gives them again, to the bit.
+    logits = project(x, layer.router.weight, batch_invariant=False)
+    if work.logit_bias is not None:
+        logits += work.logit_bias
     findings = [checks.check_logits(work, x, logits)]
     findings += checks.check_route(work, logits, *Router.forward(layer.router, x, work.model.top_k))
     weights, ids = layer.router(x, work.model.top_k)

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from epmoe import reference
+from epmoe import MoEConfig, reference
 from epmoe.cli.run.plan import Plan
-from epmoe.config import MoEConfig, payload_dtype, scales_per_row
+from epmoe.config import payload_dtype, scales_per_row
 from epmoe.placement import map_experts
 
 

@@ -4,15 +4,13 @@ import dataclasses
 import os
 from dataclasses import dataclass
 
+from epmoe import ConfigError, MoEConfig, plan_placement, window_bytes
 from epmoe.cli.launch import torchrun_world_size
 from epmoe.cli.run.routes import Routes, make_routes
 from epmoe.cli.settings import DTYPES, Common, Model, one_of
-from epmoe.config import MAX_HIDDEN, MAX_RANKS, MAX_TOKENS, MoEConfig, whole_number
-from epmoe.errors import ConfigError
-from epmoe.exchange.window.layout import window_bytes
-from epmoe.experts.problem import ACTIVATIONS, TILE_ORDERS
+from epmoe.config import MAX_HIDDEN, MAX_RANKS, MAX_TOKENS, whole_number
+from epmoe.experts import ACTIVATIONS, TILE_ORDERS
 from epmoe.placement import map_experts
-from epmoe.planner import plan_placement
 
 _DEFAULT_RANKS = 4
 _SHRUNK_BYTES = 384 << 20  # all experts together

@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from epmoe import ConfigError
 from epmoe.cli.files import user_path
 from epmoe.cli.settings import CONFIGS, Model, one_of
 from epmoe.cli.trace_file import read_trace
-from epmoe.errors import ConfigError
 
 DRAWN = ("uniform", "zipf", "hot", "uneven")
 _HISTORY_TOKENS = 8192

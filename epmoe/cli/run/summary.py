@@ -3,13 +3,13 @@
 import math
 from typing import Any
 
+from epmoe import window_bytes
 from epmoe.cli.folder import RunFolder
 from epmoe.cli.progress import say
 from epmoe.cli.ranks import Rank
 from epmoe.cli.run.checks import Finding
 from epmoe.cli.run.plan import Plan
 from epmoe.cli.run.timing import STAGES, waited_for
-from epmoe.exchange.window.layout import window_bytes
 from epmoe.experts import kernel_name
 
 Record = dict[str, Any]

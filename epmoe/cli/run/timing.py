@@ -9,9 +9,10 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from epmoe import MoELayer
 from epmoe.cli.progress import progress_bar
 from epmoe.cli.ranks import Rank
-from epmoe.layer import MoELayer
+from epmoe.cli.run.staged import run_experts
 
 STAGES = ("route", "dispatch", "experts", "combine", "whole layer")
 _STANDS_OUT = 1.5
@@ -30,7 +31,7 @@ def _run_stages(layer: MoELayer, x: Tensor, mark: Callable[[int], object]) -> No
     mark(1)
     got = exchange.dispatch(x, ids, weights)
     mark(2)
-    y = layer.experts._serve_received(got, x.dtype, batch_invariant=False)
+    y = run_experts(layer, got)
     mark(3)
     exchange.combine(y, got)
     del y

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from epmoe import Exchange, Experts, MoELayer, Router, SharedExperts
 from epmoe.cli.run.plan import Plan
-from epmoe.exchange import Exchange
-from epmoe.experts.problem import is_gated
-from epmoe.layer import Experts, MoELayer, Router, SharedExperts
+from epmoe.cli.run.staged import OrderedLayer
+from epmoe.experts import is_gated
 
 
 class ScriptedRouter(Router):
@@ -20,13 +20,6 @@ class ScriptedRouter(Router):
     def forward(self, x: Tensor, top_k: int, **options: Any) -> tuple[Tensor, Tensor]:
         weights, ids = super().forward(x, top_k, **options)
         return weights, ids if self.script is None else self.script
-
-
-class TiledExperts(Experts):
-    tile_order: str | None = None
-
-    def _run(self, rows: Tensor, counts: Tensor, **options: Any) -> Tensor:
-        return super()._run(rows, counts, tile_order=self.tile_order, **options)
 
 
 class Workload:
@@ -84,12 +77,12 @@ class Workload:
         )
         if (script := self._plan.routes.ids(exchange.rank)) is not None:
             router.script = script.to(self.device)
-        experts = TiledExperts(**self._stacked(exchange.local_experts), activation=model.activation)
-        experts.tile_order = self._plan.settings.tile_order
+        experts = Experts(**self._stacked(exchange.local_experts), activation=model.activation)
         if model.shared_experts and not self.config.shared_ranks:
             ids = range(model.num_experts, model.num_experts + model.shared_experts)
             shared = SharedExperts(
                 **self._stacked(ids), gate=self.shared_gate, activation=model.activation
             )
-        fused = None if experts.tile_order is None else False  # the fused layer has one order
-        return MoELayer(exchange, router, experts, shared=shared, fused=fused)
+        if order := self._plan.settings.tile_order:
+            return OrderedLayer(exchange, router, experts, shared=shared, tile_order=order)
+        return MoELayer(exchange, router, experts, shared=shared)
