@@ -78,6 +78,13 @@ class RankRows:
         library = import_peer(DEEP_GEMM, self.team)
         return self._padding(library.get_mk_alignment_for_contiguous_layout())
 
+    def _padded(self, rows: Tensor, layout: str) -> Tensor:
+        """`rows` in one of DeepGEMM's layouts, with zeros in between."""
+        places, experts = self._deep_gemm_padding(layout)
+        padded = rows.new_zeros(len(experts), rows.shape[1])
+        padded[places] = rows[: self.rows]
+        return padded.unflatten(0, (self.experts, -1)) if layout == "masked" else padded
+
     def _deep_gemm_contenders(
         self, build: Callable[[str, bool], Call], verify: Callable[[Tensor], None]
     ) -> list[Contender]:
@@ -171,12 +178,7 @@ class FfnProblem(RankRows):
         library = import_peer(DEEP_GEMM, self.team)
         activate = self._activation()
         places, experts = self._deep_gemm_padding(layout)
-        shape = (self.experts, -1) if layout == "masked" else (-1,)
-        inputs = []
-        for x in self.x:
-            padded = x.new_zeros(len(experts), x.shape[1])
-            padded[places] = x[: self.rows]
-            inputs.append(padded.unflatten(0, shape))
+        inputs = [self._padded(x, layout) for x in self.x]
 
         def gemm(x: Tensor, weights: Tensor) -> Tensor:
             out = x.new_empty(*x.shape[:-1], weights.shape[1])

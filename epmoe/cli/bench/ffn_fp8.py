@@ -80,12 +80,7 @@ class Fp8FfnProblem(RankRows):
         if self.model.hidden % FP8_GROUP or self.model.intermediate % FP8_GROUP:
             raise Unavailable(f"needs H and I to be multiples of {FP8_GROUP}")
         places, experts = self._deep_gemm_padding(layout)
-
-        def padded(rows: Tensor) -> Tensor:
-            out = rows.new_zeros(len(experts), rows.shape[1])
-            out[places] = rows[: self.rows]
-            return out.unflatten(0, (self.experts, -1)) if layout == "masked" else out
-
+        padded = partial(self._padded, layout=layout)
         # Its tensor copies want a group's scales side by side for all rows.
         inputs = [
             (padded(x.view(torch.uint8)).view(FP8), padded(scales).mT.contiguous().mT)
