@@ -1,0 +1,1 @@
+"""Import paths that released docs showed. The code is in `epmoe.cli`."""
