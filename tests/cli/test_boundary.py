@@ -55,7 +55,8 @@ def test_names_come_from_epmoe_a_base_module_or_a_subpackage():
 def private_names():
     fields = {ast.Attribute: "attr", ast.FunctionDef: "name", ast.ClassDef: "name", ast.Name: "id"}
     every = (node for path in LIBRARY for node in nodes(path) if type(node) in fields)
-    return set(filter(is_private, (getattr(node, fields[type(node)]) for node in every)))
+    names = {getattr(node, fields[type(node)]) for node in every}
+    return set(filter(is_private, names)) - {"_C"}  # which is torch's
 
 
 def test_no_private_member_is_used_or_overridden(private_names):
@@ -68,5 +69,5 @@ def test_no_private_member_is_used_or_overridden(private_names):
                 ast.unparse(base).removeprefix("epmoe.") in epmoe.__all__ for base in node.bases
             ):  # here `self` is the library's too
                 for part in ast.walk(node):
-                    found += [(path.name, getattr(part, field, "")) for field in ("attr", "name")]
+                    found += [(path.name, getattr(part, key, "")) for key in ("attr", "name")]
     assert found and [pair for pair in found if pair[1] in private_names] == []
