@@ -273,6 +273,21 @@ def test_the_mps_daemon_is_private_and_always_told_to_quit(status, error, tmp_pa
     assert rest == ["-d", folder, "quit"] and not Path(folder).exists()
 
 
+@pytest.mark.parametrize(
+    ("wanted", "ranks_per_gpu", "share"),
+    [(None, 0, None), (None, 1, None), (None, 8, "12"), (True, 1, "100"), (False, 8, None)],
+)
+def test_which_ranks_get_mps(wanted, ranks_per_gpu, share, tmp_path, monkeypatch):
+    (control := tmp_path / mps.CONTROL).write_text("#!/bin/sh\n")
+    control.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv(mps.PIPES, str(tmp_path))
+    monkeypatch.delenv("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", raising=False)
+    with mps.clients(wanted, ranks_per_gpu) as variables:
+        assert variables.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE") == share
+        assert (mps.PIPES in variables) == (share is not None)
+
+
 def test_the_wheel_is_pure_complete_and_light_to_import(tmp_path):
     pytest.importorskip("hatchling")
     finish(start([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], ROOT))
