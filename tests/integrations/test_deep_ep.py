@@ -1,6 +1,7 @@
 """DeepEP's API, in the call sequences of vLLM and SGLang. Needs neither of them."""
 
 import contextlib
+import logging.handlers
 import os
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import torch
 from harness import on_ranks
 
 from epmoe import ConfigError, InputError, MoEConfig, reference
+from epmoe.integrations import deep_ep
 from epmoe.integrations.deep_ep import Buffer
 
 EXPERTS, ROOM, UNEVEN = 12, 8, (8, 0, 3, 5)
@@ -83,7 +85,8 @@ class Batch:
             self.all_ids.append(ids.masked_fill(torch.rand(ids.shape, generator=random) < 0.2, -1))
             self.all_weights.append(torch.rand(count, top_k, generator=random))
         self.x, self.ids, self.weights = (
-            each[rank.index].to(rank.device) for each in (self.xs, self.all_ids, self.all_weights)
+            each[rank.index].to(rank.device, copy=True)
+            for each in (self.xs, self.all_ids, self.all_weights)
         )
         quantize, self.options = QUANTIZERS[kind]
         self.sent = [quantize(x) if quantize else (x,) for x in self.xs]
@@ -225,6 +228,23 @@ def test_low_latency_mode(rank, kind):
 
 
 @on_ranks(4)
+@pytest.mark.parametrize("kind", ["bf16", "fp8"])
+def test_low_latency_mode_leaves_unused_rows_alone(rank, kind):
+    with open_buffer(rank) as buffer:
+        batch = Batch(rank, 0, kind)
+        batch.send(buffer)
+        for part in batch.parts(batch.rows):
+            part.view(torch.int32).fill_(-1)  # NaN in every type
+        batch.wait()
+        batch.send_back(buffer)
+        batch.wait()
+        batch.verify_low_latency()
+        for part in batch.parts(batch.rows):
+            for rows, count in zip(part.view(torch.int32), batch.counts.tolist(), strict=True):
+                assert count < len(rows) and (rows[count:] == -1).all()
+
+
+@on_ranks(4)
 def test_two_results_live_and_modes_take_turns(rank):
     with open_buffer(rank) as buffer:
         for seed in (0, 10):
@@ -239,13 +259,65 @@ def test_two_results_live_and_modes_take_turns(rank):
             second.verify_low_latency()
 
 
+@contextlib.contextmanager
+def watch_compilers(rank, folder):
+    """Gives a function that lists the shapes of exchange opened so far, and the kernels compiled.
+
+    Use a hidden size of your own, or the ranks may hold its kernels from an earlier test.
+    """
+    log, logger = logging.handlers.BufferingHandler(100), logging.getLogger("epmoe")
+    level = logger.level
+
+    def made():
+        rank.synchronize()
+        rank.barrier()
+        shapes = {record.getMessage() for record in log.buffer if "DeepEP" in record.msg}
+        kernels = set(folder.rglob("*.cubin"))
+        rank.barrier()
+        return shapes, kernels
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EPMOE_CACHE_DIR", str(folder / "nvrtc"))
+        patch.setenv("TRITON_CACHE_DIR", str(folder / "triton"))
+        logger.setLevel(logging.INFO)
+        logger.addHandler(log)
+        try:
+            yield made
+        finally:
+            logger.removeHandler(log)
+            logger.setLevel(level)
+
+
 @on_ranks(4)
-def test_normal_mode_grows_when_one_rank_needs_it(rank):
-    with open_buffer(rank) as buffer:
-        for seed, tokens in enumerate([UNEVEN, (1, 0, 300, 2), UNEVEN]):
-            batch = Batch(rank, seed, tokens=tokens)
-            batch.dispatch(buffer)
+@pytest.mark.parametrize("kind", ["bf16", "fp8"])
+def test_normal_mode_compiles_nothing_after_its_first_batch(rank, kind, tmp_path):
+    """The room is 1024, so the later batches take up to three rounds."""
+    sizes = [(1, 0, 300, 2), (1024, 16, 0, 1), (1025, 1, 0, 1024), (1100, 2049, 0, 7), UNEVEN]
+    with watch_compilers(rank, tmp_path) as made, open_buffer(rank) as buffer:
+        first = Batch(rank, 0, kind, hidden=144)
+        first.dispatch(buffer)
+        first.combine(buffer)
+        shapes, kernels = warm = made()
+        assert len(shapes) == 1 and bool(kernels) == (rank.device.type == "cuda")
+        batches = [Batch(rank, 1, kind, hidden=144, tokens=tokens) for tokens in sizes]
+        for batch, alignment in zip(batches, (1, 16, 128, 3, 1), strict=True):
+            batch.dispatch(buffer, alignment)
             batch.combine(buffer)
+        for batch in batches[2:4]:  # two in flight, whose ids the caller then reuses
+            batch.dispatch(buffer)
+            batch.ids.fill_(0)
+        for batch in batches[2:4]:
+            batch.combine(buffer)
+        assert made() == warm
+
+
+@on_ranks(4, transports=["host"])
+def test_the_first_batch_sets_the_room_of_normal_mode(rank):
+    with open_buffer(rank) as buffer:
+        batch = Batch(rank, 0, hidden=8, tokens=(0, 1500, 3, 0))
+        batch.dispatch(buffer)
+        batch.combine(buffer)
+        assert [lane.exchange.config.max_tokens for lane in buffer._lanes] == [2048]
 
 
 @on_ranks(4, transports=["host"])
@@ -345,6 +417,8 @@ def test_import_deep_ep_is_epmoe_only_when_asked(tmp_path):
 
     (tmp_path / "deep_ep.py").write_text("class Buffer: ...")
     whose = "import epmoe.integrations.deep_ep, deep_ep; print(deep_ep.Buffer.__module__)"
+    names = "import deep_ep; print(deep_ep.__all__)"
     assert python("-c", whose) == "deep_ep\n"
     folder = python("-m", "epmoe.integrations.deep_ep").strip()
     assert python("-c", whose, first=[folder]) == Buffer.__module__ + "\n"
+    assert python("-c", names, first=[folder]) == f"{deep_ep.__all__}\n"

@@ -9,15 +9,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from epmoe.checks import check_tensor, dense_input
-from epmoe.config import MoEConfig, payload_dtype, scales_per_row
+from epmoe.config import payload_dtype, scales_per_row
 from epmoe.errors import ConfigError, InputError
 from epmoe.exchange import Dispatched
-from epmoe.integrations.deep_ep import layouts
+from epmoe.integrations.deep_ep import calls, layouts, rows
+from epmoe.integrations.deep_ep.calls import Rows
 from epmoe.integrations.deep_ep.events import EventOverlap, event_now, wait_for
-from epmoe.integrations.deep_ep.lanes import LANES, Handle, Lanes
+from epmoe.integrations.deep_ep.lanes import Handle, Lanes
+from epmoe.integrations.deep_ep.normal import Rounds
 
-Rows = Tensor | tuple[Tensor, Tensor]  # values, or FP8 values and their scales
 Hook = Callable[[], None]
+_TIMEOUT = 300.0  # a server's ranks drift apart by minutes while they compile
 
 
 @dataclass
@@ -37,10 +39,14 @@ class Config:
         return 0
 
 
-def _refuse(call: str, **options: Any) -> None:
-    for name, value in options.items():
-        if value is not None and (isinstance(value, Tensor) or value):
-            raise InputError(f"epmoe's Buffer.{call} does not support {name}")
+@dataclass(eq=False)
+class _NormalHandle(Handle):
+    rounds: Rounds
+
+
+@dataclass(eq=False)
+class _LowLatencyHandle(Handle):
+    dispatched: Dispatched | None = None  # until it has been received
 
 
 class Buffer:
@@ -62,14 +68,12 @@ class Buffer:
         explicitly_destroy: bool = False,
         enable_shrink: bool = False,
     ) -> None:
-        if not isinstance(group, dist.ProcessGroup):
-            raise ConfigError(f"group must be a process group that holds this rank, got {group!r}")
+        self._lanes = Lanes(group, "Buffer", _TIMEOUT)
         if enable_shrink:
             raise ConfigError("epmoe's Buffer does not support enable_shrink: it needs every rank")
         self.group, self.rank, self.group_size = group, group.rank(), group.size()
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
         self.low_latency_mode = low_latency_mode
-        self._lanes = Lanes(group)
 
     @staticmethod
     def set_num_sms(new_num_sms: int) -> None:
@@ -101,15 +105,7 @@ class Buffer:
 
     def check(self) -> None:
         """Not in DeepEP: wait for queued work, and raise what went wrong in it."""
-        for lane in self._lanes:
-            lane.exchange.check()
-            most, room = int(lane.fullest.max()), lane.exchange.config.max_tokens * self.group_size
-            lane.fullest.zero_()
-            if most > room:
-                raise InputError(
-                    f"an expert was sent {most} rows and has room for {room}, so results were "
-                    "wrong: in low-latency mode a token must not name an expert twice"
-                )
+        self._lanes.check()
 
     def destroy(self) -> None:
         self._lanes.close()
@@ -124,7 +120,7 @@ class Buffer:
     ) -> tuple[Tensor, None, Tensor, Tensor, EventOverlap]:
         """Tokens for each rank, None, pairs for each expert, [T, W] flags, and an event."""
         tokens = check_tensor("topk_idx", topk_idx, "T, K")[0]
-        local = self._local_experts(num_experts)
+        local = calls.local_experts(num_experts, self.group_size)
         wait_for(previous_event)
         pairs = layouts.count_pairs(topk_idx, num_experts)
         in_rank = (pairs > 0).reshape(tokens, self.group_size, local).any(2)
@@ -150,51 +146,33 @@ class Buffer:
         **options: Any,
     ) -> tuple[Rows, Tensor, Tensor | None, list[int], Handle, EventOverlap]:
         """One row for each (source rank, token) with an expert here. The host waits for it."""
-        _refuse("dispatch", handle=handle, num_worst_tokens=num_worst_tokens, **options)
+        calls.refuse("Buffer.dispatch", handle=handle, num_worst_tokens=num_worst_tokens, **options)
         if topk_idx is None or num_tokens_per_expert is None:
             raise InputError("dispatch needs topk_idx, and get_dispatch_layout's counts")
-        if expert_alignment < 1:
-            raise InputError(f"expert_alignment must be at least 1, got {expert_alignment}")
-        values, scales = x if isinstance(x, tuple) else (x, None)
+        calls.check_alignment(expert_alignment)
         experts = len(num_tokens_per_expert)
-        shape = self._config(values, topk_idx, experts, 1, fp8=scales is not None)
-        # Checked first: once the ranks have agreed on a size, a refused call cannot be made again.
-        check_tensor(
-            "x", values, "T, H", tuple(values.shape), (payload_dtype(shape),), topk_idx.device
-        )
-        if topk_weights is not None:
-            check_tensor(
-                "topk_weights",
-                topk_weights,
-                "T, K",
-                topk_idx.shape,
-                (torch.float32,),
-                values.device,
-            )
+        local = calls.local_experts(experts, self.group_size)
+        tokens = calls.Tokens(x, topk_idx, topk_weights, experts, room=1)
         wait_for(previous_event)
-        carried = None if scales is None else layouts.scales_to_carry(scales, shape.hidden)
 
-        lane = self._lanes.for_normal(shape, values.device, len(values))
-        got = lane.exchange.dispatch(values, topk_idx, topk_weights, scales=carried, layout="rank")
-        rows = (got.ids >= 0).any(1).nonzero()[:, 0]
-        lane.live = Handle(lane, len(values), False, got, rows)
+        lane, most = self._lanes.for_normal(tokens.config, tokens.device, len(topk_idx))
+        rounds = Rounds(lane.exchange, most)
+        arrived = rounds.dispatch(tokens)
+        lane.live = _NormalHandle(lane, len(topk_idx), rounds)
 
-        local = self._local_experts(experts)
-        ids = got.ids[rows].to(topk_idx.dtype)
-        ids = torch.where(ids >= 0, ids - self.rank * local, -1)
+        ids = (arrived.ids.to(topk_idx.dtype) - self.rank * local).clamp_(min=-1)
         counts = layouts.count_pairs(ids, local).sum(0).tolist()
         counts = [count + -count % expert_alignment for count in counts]
-        arrived = layouts.as_words(got.x).index_select(0, rows).view(values.dtype)
-        weights = None if got.weights is None else got.weights[rows]
-        result: Rows = arrived
-        if scales is not None and got.scales is not None:
-            result = arrived, got.scales.view(scales.dtype)[rows, : scales.shape[1]]
-        return result, ids, weights, counts, lane.live, event_now(async_finish, values.device)
+        result: Rows = arrived.x
+        if (sent := tokens.scales) is not None and arrived.scales is not None:
+            result = arrived.x, arrived.scales.view(sent.dtype)[:, : sent.shape[1]].contiguous()
+        event = event_now(async_finish, tokens.device)
+        return result, ids, arrived.weights, counts, lane.live, event
 
     def combine(
         self,
         x: Tensor,
-        handle: Handle,
+        handle: _NormalHandle,
         topk_weights: Tensor | None = None,
         bias: None = None,
         config: Config | None = None,
@@ -204,14 +182,12 @@ class Buffer:
         **options: Any,
     ) -> tuple[Tensor, None, EventOverlap]:
         """Sum each token's rows over the ranks, without weighting."""
-        _refuse("combine", topk_weights=topk_weights, bias=bias, **options)
-        got, exchange = self._dispatched(handle, low_latency=False), handle.lane.exchange
-        check_tensor(
-            "x", x, "rows, H", (len(handle.rows), got.y.shape[1]), (got.y.dtype,), exchange.device
-        )
+        calls.refuse("Buffer.combine", topk_weights=topk_weights, bias=bias, **options)
+        exchange = self._lanes.live(handle, _NormalHandle, "dispatch").exchange
+        shape = (handle.rounds.rows, exchange.config.hidden)
+        check_tensor("x", x, "rows, H", shape, (exchange.config.dtype,), exchange.device)
         wait_for(previous_event)
-        got.y.index_copy_(0, handle.rows, x.detach())
-        out = exchange.combine(got.y, got)
+        out = handle.rounds.combine(x.detach())
         handle.lane.live = None
         return out, None, event_now(async_finish, x.device)
 
@@ -232,33 +208,33 @@ class Buffer:
     ) -> tuple[Rows, Tensor, Handle, EventOverlap, Hook | None]:
         """[L, max_tokens * W, H] rows and a count for each expert. The host does not wait."""
         options["dispatch_wait_recv_cost_stats"] = dispatch_wait_recv_cost_stats
-        _refuse("low_latency_dispatch", **options)
+        calls.refuse("Buffer.low_latency_dispatch", **options)
         if use_fp8 and use_ue8m0 and not round_scale:
             raise InputError("use_ue8m0 needs round_scale=True")
-        config = self._config(x, topk_idx, num_experts, num_max_dispatch_tokens_per_rank, use_fp8)
-        local, totals = self._local_experts(num_experts), cumulative_local_expert_recv_stats
-        if totals is not None:
-            kinds = (torch.int32, torch.int64)
-            check_tensor(
-                "cumulative_local_expert_recv_stats", totals, "L", (local,), kinds, x.device
-            )
-        scale_format = (scales_per_row(config), torch.float32) if use_fp8 else None
-        carried = None
+        local = calls.local_experts(num_experts, self.group_size)
+        room, totals = num_max_dispatch_tokens_per_rank, cumulative_local_expert_recv_stats
+        config = calls.config_of(x, topk_idx, num_experts, room, use_fp8, "exact")
+        calls.check_totals(totals, local, x.device)
+        columns, scale_dtype, carried = scales_per_row(config), torch.float32, None
         if use_fp8 and round_scale:
-            x, scales = layouts.quantize_by_powers_of_two(x, packed=use_ue8m0)
-            scale_format = scales.shape[1], scales.dtype
-            carried = layouts.scales_to_carry(scales, config.hidden)
+            x, sent = layouts.quantize_by_powers_of_two(x, packed=use_ue8m0)
+            columns, scale_dtype = sent.shape[1], sent.dtype
+            carried = layouts.scales_to_carry(sent, config.hidden)
 
-        lane = self._lanes.for_low_latency(config, x.device)
-        shape = (local, config.max_tokens * self.group_size, config.hidden)
-        batches = layouts.ExpertBatches(shape, payload_dtype(config), scale_format, x.device)
-        handle = Handle(lane, len(x), True)
+        lane = self._lanes.pick(config, x.device)
+        room *= self.group_size
+        batches = x.new_empty((local, room, config.hidden), dtype=payload_dtype(config))
+        scales = x.new_empty((local, columns, room), dtype=scale_dtype).mT if use_fp8 else None
+        counts = x.new_empty(local, dtype=torch.int32)
+        handle = _LowLatencyHandle(lane, len(x))
 
         def unpack(got: Dispatched) -> None:
-            handle.dispatched, handle.rows = got, batches.fill(got)
+            handle.dispatched = got
+            rows.to_batches(got.expand_x, batches, got.scales, scales, got.expert_token_nums)
+            torch.clamp(got.expert_token_nums, max=room, out=counts)
             torch.maximum(lane.fullest, got.expert_token_nums, out=lane.fullest)
             if totals is not None:
-                totals.add_(batches.counts)
+                totals.add_(counts)
 
         def hook() -> None:
             if handle.dispatched is None:
@@ -269,16 +245,16 @@ class Buffer:
         else:
             unpack(lane.exchange.dispatch(x, topk_idx, scales=carried))
         lane.live = handle
-        result = batches.x if batches.scales is None else (batches.x, batches.scales)
+        result = batches if scales is None else (batches, scales)
         event = event_now(async_finish, x.device)
-        return result, batches.counts, handle, event, hook if return_recv_hook else None
+        return result, counts, handle, event, hook if return_recv_hook else None
 
     def low_latency_combine(
         self,
         x: Tensor,
         topk_idx: Tensor,
         topk_weights: Tensor,
-        handle: Handle,
+        handle: _LowLatencyHandle,
         use_logfmt: bool = False,
         zero_copy: bool = False,
         async_finish: bool = False,
@@ -287,12 +263,17 @@ class Buffer:
         **options: Any,
     ) -> tuple[Tensor, EventOverlap, Hook | None]:
         """Sum each token's rows with its weights. The host does not wait."""
-        _refuse("low_latency_combine", use_logfmt=use_logfmt, zero_copy=zero_copy, **options)
-        got, lane = self._dispatched(handle, low_latency=True), handle.lane
+        calls.refuse(
+            "Buffer.low_latency_combine", use_logfmt=use_logfmt, zero_copy=zero_copy, **options
+        )
+        lane = self._lanes.live(handle, _LowLatencyHandle, "low_latency_dispatch")
+        if (got := handle.dispatched) is None:
+            raise InputError("the dispatch has not been received: call its hook first")
         exchange, config = lane.exchange, lane.exchange.config
         shape = (len(lane.fullest), config.max_tokens * self.group_size, config.hidden)
         x = dense_input("x", x, "L, rows, H", shape, (config.dtype,), exchange.device)
-        y = layouts.as_words(x.flatten(0, 1)).index_select(0, handle.rows).view(config.dtype)
+        y = x.new_empty(got.expand_x.shape)
+        rows.from_batches(y, x, got.expert_token_nums)
         if out is None:
             out = x.new_empty((handle.tokens, config.hidden))
 
@@ -307,38 +288,3 @@ class Buffer:
             exchange.combine(y, got, topk_weights, out=out)
             lane.live = None
         return out, event_now(async_finish, x.device), hook if return_recv_hook else None
-
-    def _local_experts(self, experts: int) -> int:
-        if experts < 1 or experts % self.group_size:
-            raise InputError(
-                f"num_experts={experts} must be a positive multiple of the {self.group_size} ranks"
-            )
-        return experts // self.group_size
-
-    def _config(self, x: Tensor, ids: Tensor, experts: int, room: int, fp8: bool) -> MoEConfig:
-        tokens = check_tensor("x", x, "T, H")[0]
-        check_tensor("topk_idx", ids, "T, K")
-        check_tensor(
-            "topk_idx", ids, "T, K", (tokens, ids.shape[1]), (torch.int64, torch.int32), x.device
-        )
-        self._local_experts(experts)
-        return MoEConfig(
-            num_experts=experts,
-            top_k=ids.shape[1],
-            hidden=x.shape[1],
-            max_tokens=room,
-            dtype=torch.bfloat16 if fp8 and x.itemsize == 1 else x.dtype,
-            quantize="fp8" if fp8 else None,
-        )
-
-    def _dispatched(self, handle: Handle, low_latency: bool) -> Dispatched:
-        if not isinstance(handle, Handle) or handle.low_latency != low_latency:
-            call = "low_latency_dispatch" if low_latency else "dispatch"
-            raise InputError(f"handle must come from this Buffer's {call}")
-        if handle.lane.live is not handle:
-            raise InputError(
-                f"handle is stale: it serves one combine, and {LANES} may be live at once"
-            )
-        if handle.dispatched is None:
-            raise InputError("the dispatch has not been received: call its hook first")
-        return handle.dispatched
