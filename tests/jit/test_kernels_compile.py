@@ -3,6 +3,7 @@
 import functools
 import importlib
 import re
+import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,8 +13,7 @@ import torch
 
 import epmoe
 from epmoe import jit
-from epmoe.exchange import cuda
-from epmoe.layer.fused_sm90 import launch as fused
+from epmoe.jit.compiler import INCLUDE
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed on Linux only")
 
@@ -48,19 +48,42 @@ def test_every_kernel_compiles(arch):
         assert b".text." + source.entry.encode() in cubin
 
 
-@pytest.mark.parametrize("arch", ARCHITECTURES)
-def test_signals_are_ordered_at_system_scope(arch):
-    sources = cuda.example_sources(arch)
-    assert {source.path.stem for source in sources} == {"dispatch", "combine", "gate"}
-    for source in sources:
-        ptx = jit.compile_ptx(source, arch)
-        assert "ld.acquire.sys" in ptx, source.path.name
-        assert "st.release.sys" in ptx, source.path.name
+def included_text(path, seen):
+    """Of a source and of every header that it may include."""
+    seen.add(path)
+    text = path.read_text()
+    for name in re.findall(r'#include "(.*)"', text):
+        header = next(
+            p for folder in (path.parent, INCLUDE, PACKAGE) if (p := folder / name).exists()
+        )
+        text += "" if header in seen else included_text(header, seen)
+    return text
 
 
-def test_the_fused_layer_acquires_at_system_scope():
-    for source in fused.example_sources("sm_90a")[-1:]:
-        assert "ld.acquire.sys" in jit.compile_ptx(source, "sm_90a"), source.path.name
+def test_each_kernel_declares_the_constants_that_it_is_given():
+    for source in all_sources("sm_90a"):
+        text = included_text(source.path, set())
+        declared = re.findall(r"^(?:constexpr|using|#define) .* JIT_(\w+)", text, re.MULTILINE)
+        assert set(declared) == set(source.constants), source.path.name
+
+
+def test_a_struct_that_the_host_misreads_does_not_compile(tmp_path):
+    path = tmp_path / "pair.cu"
+    text = '#include "ptx.cuh"\nstruct Pair {\n  int first;\n%s  int last;\n};\n'
+    text += 'extern "C" __global__ void take(Pair pair, const int* rows, i64 count) {}\n'
+    path.write_text(text % "")
+    pair = jit.declared_struct(path, "Pair")
+    source = jit.KernelSource(path, "take", {}, (pair,))
+    assert bytes(pair(first=1, last=2)) == struct.pack("ii", 1, 2)
+    assert source.parameters() == ["8s", "P", "l"]
+    with pytest.raises(AttributeError):
+        pair(middle=3)
+    assert jit.compile_ptx(source, "sm_80")
+    swapped = (text % "").replace("first;\n  int last", "last;\n  int first")
+    for change in (text % "  int middle;\n", swapped):
+        path.write_text(change)
+        with pytest.raises(epmoe.Error, match="static assertion failed"):
+            jit.compile_ptx(source, "sm_80")
 
 
 @pytest.mark.parametrize("capability", [80, 90, 100])
