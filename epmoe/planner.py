@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from epmoe.config import MAX_EXPERTS, whole_number
+from epmoe.checks import whole_number
+from epmoe.config import MAX_EXPERTS
 from epmoe.errors import InputError
 
 _MAX_RANKS = 1 << 16

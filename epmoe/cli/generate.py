@@ -12,11 +12,12 @@ from typing import Any
 import torch
 
 from epmoe import ConfigError
+from epmoe.checks import whole_number
 from epmoe.cli.folder import RunFolder
 from epmoe.cli.launch import check_launch, launch, torchrun_world_size
 from epmoe.cli.ranks import Rank
 from epmoe.cli.settings import DTYPES, Common, one_of
-from epmoe.config import MAX_TOKENS, whole_number
+from epmoe.config import MAX_TOKENS
 from epmoe.experts import kernel_name
 
 

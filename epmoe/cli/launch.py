@@ -9,11 +9,11 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from epmoe import ConfigError
+from epmoe.checks import whole_number
 from epmoe.cli.failure import Ending, exit_status
 from epmoe.cli.processes import Processes, start_ranks
 from epmoe.cli.ranks import join
 from epmoe.cli.settings import Common
-from epmoe.config import whole_number
 
 MAX_LOCAL_RANKS = 64
 

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from epmoe import ConfigError, InputError, route
-from epmoe.config import FLOAT_DTYPES, whole_number
-from epmoe.exchange.transports import TRANSPORTS
+from epmoe.checks import whole_number
+from epmoe.config import FLOAT_DTYPES
+from epmoe.exchange import TRANSPORTS
 
 _PACKAGE = Path(__file__).parents[1]
 # The wheel carries the folder inside the package; a checkout has it beside the package.

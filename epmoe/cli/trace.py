@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from epmoe import ConfigError
+from epmoe.checks import whole_number
 from epmoe.cli.compose import load_settings
 from epmoe.cli.files import read_prompts, user_path
 from epmoe.cli.progress import progress_bar
 from epmoe.cli.settings import DTYPES, one_of
 from epmoe.cli.trace_file import Trace
-from epmoe.config import MAX_EXPERTS, MAX_TOKENS, whole_number
+from epmoe.config import MAX_EXPERTS, MAX_TOKENS
 
 _EXPERTS_OF_LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.(?:.+\.)?experts$")
 

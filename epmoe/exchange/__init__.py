@@ -2,5 +2,6 @@
 
 from epmoe.exchange.exchange import Exchange
 from epmoe.exchange.results import Dispatched
+from epmoe.exchange.transports import TRANSPORTS
 
-__all__ = ["Dispatched", "Exchange"]
+__all__ = ["TRANSPORTS", "Dispatched", "Exchange"]

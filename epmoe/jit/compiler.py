@@ -103,7 +103,8 @@ def _run_nvrtc(source: KernelSource, arch: str, target: str, *options: str) -> b
 
 def compile_ptx(source: KernelSource, arch: str) -> str:
     """With the source line of each instruction."""
-    return _run_nvrtc(source, arch, "PTX", "-lineinfo").rstrip(b"\0").decode()
+    virtual = arch.replace("sm_", "compute_")
+    return _run_nvrtc(source, virtual, "PTX", "-lineinfo").rstrip(b"\0").decode()
 
 
 @functools.cache

@@ -3,9 +3,10 @@
 from epmoe.jit import KernelSource
 from epmoe.routing import grouping, selection
 from epmoe.routing.grouping import group_by_expert
+from epmoe.routing.logits import project
 from epmoe.routing.selection import route
 
-__all__ = ["example_sources", "group_by_expert", "route"]
+__all__ = ["example_sources", "group_by_expert", "project", "route"]
 
 
 def example_sources(arch: str) -> list[KernelSource]:

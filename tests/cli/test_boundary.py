@@ -11,8 +11,6 @@ PACKAGE = Path(epmoe.__file__).parent
 COMMAND = sorted((PACKAGE / "cli").rglob("*.py"))
 LIBRARY = sorted(set(PACKAGE.rglob("*.py")) - set(COMMAND))
 BASE = {"checks", "config", "errors", "formats", "placement", "quantization", "reference"}
-# No subpackage exports these, and the command would have to copy them.
-INNER_NAMES = {"epmoe.exchange.transports.TRANSPORTS", "epmoe.routing.logits.project"}
 
 
 def nodes(path):
@@ -40,7 +38,7 @@ def is_allowed(dotted):
         return not modules
     if is_private(name):
         return False
-    if parts[1] in BASE | {"integrations"} or dotted in INNER_NAMES:
+    if parts[1] in BASE | {"integrations"}:
         return True
     is_module = PACKAGE.joinpath(*modules, f"{name}.py").exists()
     return PACKAGE.joinpath(*modules, "__init__.py").exists() and not is_module

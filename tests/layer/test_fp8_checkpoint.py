@@ -153,8 +153,8 @@ DAMAGE = {
     "up_proj.weight is F8_E5M2": edit_tensor(UP, lambda t: t.view(torch.float8_e5m2)),
     "up_proj.weight has scales, but is not FP8": edit_tensor(UP, lambda t: t.bfloat16()),
     "gate.weight is F8_E4M3": edit_tensor(f"{MLP}.gate.weight", lambda t: t.to(FP8)),
-    "only some of the weights of .*experts.3 are FP8": unquantize(UP),
-    "only one of experts 0 and 3 is FP8": unquantize(f"{MLP}.experts.3."),
+    "only some of the weights of .*experts.3 are quantised": unquantize(UP),
+    "only one of experts 0 and 3 is quantised": unquantize(f"{MLP}.experts.3."),
 }
 
 

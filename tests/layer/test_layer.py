@@ -349,10 +349,13 @@ def test_parts_that_do_not_fit_are_refused():
         with pytest.raises(epmoe.ConfigError, match="combine='exact'"):
             MoELayer(exchange, **parts | {"shared": None}, batch_invariant=True)
     for message, build in [
-        (r"gate_up must have shape \[L=13, 2I=48, H=144\]", lambda: Experts(gate_up.mT, down)),
+        (
+            r"gate_up must have shape \[L, 2I, H\] = \[13, 48, 144\]",
+            lambda: Experts(gate_up.mT, down),
+        ),
         ("activation must be one of", lambda: Experts(gate_up, down, activation="relu")),
         ("multiple of 8, got 4", lambda: Experts(gate_up[:, :8], down[..., :4])),
-        (r"bias must have shape \[E=13\]", lambda: Router(model.router, bias=torch.zeros(3))),
+        (r"bias must have shape \[E\] = \[13\]", lambda: Router(model.router, bias=torch.zeros(3))),
         ("got torch.int32", lambda: Router(model.router.int())),
     ]:
         with pytest.raises(epmoe.ConfigError, match=message):

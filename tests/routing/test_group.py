@@ -102,7 +102,7 @@ def test_graph_of_route_then_group_replays(tokens):
     ("ids", "experts", "message"),
     [
         ([[0]], 4, "ids must be a tensor, got list"),
-        (torch.zeros(4).int(), 4, r"2-dimensional, got shape \[4\]"),
+        (torch.zeros(4).int(), 4, r"shape \[T, K\], got \[4\]"),
         (torch.zeros(2, 2), 4, "got torch.float32"),
         (torch.zeros(2, 2, device="meta").int(), 4, "on meta"),
         (torch.zeros(8).int().expand(1 << 28, 8), 4, "at most 2147483647"),

@@ -220,7 +220,7 @@ def test_bias_on_another_device():
     ("change", "message"),
     [
         (dict(logits=[[0.0]]), "logits must be a tensor, got list"),
-        (dict(logits=torch.zeros(8)), r"2-dimensional, got shape \[8\]"),
+        (dict(logits=torch.zeros(8)), r"shape \[T, E\], got \[8\]"),
         (dict(logits=torch.zeros(2, 8).double()), "got torch.float64"),
         (dict(logits=torch.zeros(2, 8, device="meta")), "on meta"),
         (dict(logits=torch.zeros(2, 8).to_sparse()), "must be dense"),
@@ -238,7 +238,7 @@ def test_bias_on_another_device():
         (dict(renormalize="no"), "renormalize must be True or False"),
         (dict(return_source_rows=None), "return_source_rows must be True or False"),
         (dict(bias=0.5), "bias must be a tensor"),
-        (dict(bias=torch.zeros(7)), r"shape \[8\], got \[7\]"),
+        (dict(bias=torch.zeros(7)), r"shape \[E\] = \[8\], got \[7\]"),
         (dict(bias=torch.zeros(8).int()), "got torch.int32"),
         (dict(groups=2), "go together"),
         (dict(top_groups=2), "go together"),

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from epmoe import ConfigError
+from epmoe.checks import whole_number
 from epmoe.cli.bench.cells import STAGES
 from epmoe.cli.settings import Common, Model, one_of
-from epmoe.config import MAX_RANKS, MAX_TOKENS, whole_number
+from epmoe.config import MAX_RANKS, MAX_TOKENS
 
 
 def _listed(name: str, value: Any) -> list[Any]:

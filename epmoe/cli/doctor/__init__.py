@@ -7,12 +7,13 @@ from dataclasses import dataclass
 import torch
 
 from epmoe import ConfigError, jit
+from epmoe.checks import whole_number
 from epmoe.cli.doctor import machine
 from epmoe.cli.doctor.finding import Finding
 from epmoe.cli.doctor.trial import try_transports
 from epmoe.cli.launch import torchrun_world_size
 from epmoe.cli.settings import Common
-from epmoe.config import MAX_RANKS, whole_number
+from epmoe.config import MAX_RANKS
 
 _MAX_TIMEOUT = 3600
 

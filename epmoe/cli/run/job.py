@@ -12,7 +12,7 @@ from epmoe.cli.run.load import describe_load
 from epmoe.cli.run.plan import NO_WAITS, Plan
 from epmoe.cli.run.timing import can_capture, straggler, time_stages, time_waits
 from epmoe.cli.run.workload import Workload
-from epmoe.routing.logits import project
+from epmoe.routing import project
 
 
 def run_rank(rank: Rank, plan: Plan, folder: RunFolder, quiet: bool = False) -> int:

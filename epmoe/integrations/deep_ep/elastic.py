@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from epmoe.config import MAX_TOKENS, whole_number
+from epmoe.checks import check_tensor, dense_input, whole_number
+from epmoe.config import MAX_TOKENS
 from epmoe.errors import ConfigError, InputError
 from epmoe.exchange import Dispatched
-from epmoe.exchange.arguments import dense_input, require
 from epmoe.integrations.deep_ep import calls
 from epmoe.integrations.deep_ep.arrivals import Arrivals
 from epmoe.integrations.deep_ep.calls import Rows
@@ -173,9 +173,18 @@ class ElasticBuffer:
         exchange = self._lanes.live(handle, EPHandle, "dispatch").exchange
         got, arrivals, device = handle._dispatched, handle._arrivals, exchange.device
         config = exchange.config
-        x = dense_input("x", x, (arrivals.length, config.hidden), (config.dtype,), device)
+        x = dense_input(
+            "x", x, "rows, H", (arrivals.length, config.hidden), (config.dtype,), device
+        )
         if topk_weights is not None:
-            require("topk_weights", topk_weights, arrivals.weights_shape, (torch.float32,), device)
+            check_tensor(
+                "topk_weights",
+                topk_weights,
+                "T, K",
+                arrivals.weights_shape,
+                (torch.float32,),
+                device,
+            )
             if capturing(device):
                 raise InputError("a CUDA graph can capture a combine only without topk_weights")
         wait_for(previous_event)

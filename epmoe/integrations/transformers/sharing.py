@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from epmoe.config import MAX_TOKENS, MoEConfig, whole_number
+from epmoe.checks import whole_number
+from epmoe.config import MAX_TOKENS, MoEConfig
 from epmoe.errors import ConfigError
 from epmoe.exchange import Exchange
 from epmoe.exchange.transports import TRANSPORTS
