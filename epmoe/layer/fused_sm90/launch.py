@@ -50,8 +50,8 @@ def example_sources(arch: str) -> list[jit.KernelSource]:
     if arch != "sm_90a":
         return []
     large = MoEConfig(num_experts=256, top_k=8, hidden=7168, max_tokens=4096, dtype=torch.bfloat16)
-    small = MoEConfig(num_experts=500, top_k=3, hidden=72, max_tokens=7, dtype=torch.float16)
-    shape, narrow = Shape(large.dtype, 7168, 2048), Shape(small.dtype, 72, 8, tiling=SMALL)
+    small = MoEConfig(num_experts=500, top_k=3, hidden=264, max_tokens=7, dtype=torch.float16)
+    shape, narrow = Shape(large.dtype, 7168, 2048), Shape(small.dtype, 264, 8, tiling=SMALL)
     variants = [
         (large, 8, gathering(shape, 200, 0.1)),
         (large, 8, gathering(shape, 1024, 2)),
