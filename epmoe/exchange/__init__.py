@@ -2,6 +2,7 @@
 
 from epmoe.exchange.exchange import Exchange
 from epmoe.exchange.results import Dispatched
+from epmoe.exchange.solo import SoloExchange
 from epmoe.exchange.transports import TRANSPORTS
 
-__all__ = ["TRANSPORTS", "Dispatched", "Exchange"]
+__all__ = ["TRANSPORTS", "Dispatched", "Exchange", "SoloExchange"]

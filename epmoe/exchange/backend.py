@@ -1,6 +1,7 @@
 """What `Exchange` asks of an implementation, once it has checked the caller's arguments."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -60,8 +61,6 @@ class Backend(ABC):
     """
 
     rank_buffers: RankBuffers
-    # int64 [num_experts]: the routed pairs that this rank has sent to each expert.
-    expert_load: Tensor
 
     @abstractmethod
     def send_dispatch(
@@ -121,6 +120,10 @@ class Backend(ABC):
     def wait_seconds(self) -> list[float] | None:
         """The time spent waiting for each rank, where the transport can tell ranks apart."""
         return None
+
+    def watch_queue(self) -> Callable[[], bool]:
+        """A test of whether the calls made so far have ended."""
+        return lambda: True
 
     @abstractmethod
     def raise_if_failed(self) -> None:

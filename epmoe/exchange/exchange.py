@@ -8,11 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from epmoe import jit
 from epmoe.checks import ID_DTYPES, check_dense, check_flag, check_tensor, dense_input, whole_number
-from epmoe.config import MoEConfig, payload_dtype, scales_per_row
+from epmoe.config import FLOAT_DTYPES, MoEConfig, payload_dtype, scales_per_row
 from epmoe.errors import ConfigError, InputError
 from epmoe.exchange.backend import Backend, ExpertBuffers
+from epmoe.exchange.local.port import LocalPort
 from epmoe.exchange.results import Dispatched, Pending
+from epmoe.exchange.rounds import open_agreement
 from epmoe.exchange.transports import TRANSPORTS, choose_transport, open_backend, require_agreement
 from epmoe.exchange.window.team import Team
 from epmoe.labels import labelled
@@ -76,22 +79,38 @@ class Exchange:
             self.device = _resolve_device(device)
         except ConfigError:
             self.device = torch.device("cpu")  # only until all ranks have heard of the mistake
-        team = Team(group, self.device)
+        team = self._make_team(group)
         team.together(check_options)
         require_agreement(team, config, transport)
         self.config = config
         self.group, self.rank, self.world_size = team.group, team.rank, team.size
         self._local_experts = map_experts(config, team.size).experts_of_rank[team.rank]
         self.transport = choose_transport(team, transport)
+        self._team, self._profile = team, profile
+        self._timeout, self._max_sms = float(timeout), max_sms
+        self._closed = False
         # Storage made in inference mode could not be written outside it.
         with torch.inference_mode(False):
-            self._open: Backend | None = open_backend(
-                self.transport, config, team, float(timeout), max_sms, profile
+            self._load = team.together(
+                lambda: torch.zeros(config.num_experts, dtype=torch.int64, device=self.device)
             )
-        self._profile = profile
+        # A layer in a world of one needs no window, so there the first dispatch opens it.
+        self._open = None if team.size == 1 and transport == "auto" else self._open_backend()
+        self._local: LocalPort | None = None  # made for the first layer of a world of one
+        self._agreement = (
+            open_agreement(team, self.transport, self._timeout) if team.size > 1 else None
+        )
         self._expert_buffers: ExpertBuffers | None = None
         self._round: _Round | None = None
         self._half_done: str | None = None  # why no other call may start
+
+    def _make_team(self, group: dist.ProcessGroup | None) -> Team:
+        return Team(group, self.device)
+
+    def _open_backend(self) -> Backend:
+        options = self._timeout, self._max_sms, self._profile, self._load
+        with torch.inference_mode(False), jit.outside_capture(self.device):
+            return open_backend(self.transport, self.config, self._team, *options)
 
     @property
     def local_experts(self) -> list[int]:
@@ -101,7 +120,8 @@ class Exchange:
     @property
     def expert_load(self) -> Tensor:
         """int64 [E], on the device: the pairs that this rank has sent to each expert so far."""
-        return self._backend.expert_load
+        self._require_open()
+        return self._load
 
     @labelled
     def dispatch(
@@ -186,7 +206,18 @@ class Exchange:
 
     def check(self) -> None:
         """Wait for queued work, and raise what went wrong in it."""
-        self._backend.check()
+        self._require_open()
+        if self._open is not None:
+            self._open.check()
+        elif self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        if self._local is not None:
+            self._local.check()
+
+    def raise_if_failed(self) -> None:
+        """For integrations: raise a PeerError that is already known, and wait for nothing."""
+        if self._open is not None:
+            self._open.raise_if_failed()
 
     def wait_seconds(self) -> list[float] | None:
         """How long this rank has waited for each rank so far; None on the collective transport."""
@@ -211,19 +242,24 @@ class Exchange:
         self._close(by_exception=kind is not None)
 
     def _close(self, by_exception: bool) -> None:
-        backend, self._open = self._open, None
-        self._expert_buffers = self._round = None
+        backend, self._open, self._closed = self._open, None, True
+        self._expert_buffers = self._round = self._agreement = None
         if backend is not None:
             backend.close(by_exception)
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise InputError("this exchange is closed")
 
     @property
     def _backend(self) -> Backend:
         if self._open is None:
-            raise InputError("this exchange is closed")
+            self._require_open()
+            self._open = self._open_backend()
         return self._open
 
     def _ready_backend(self) -> Backend:
-        backend = self._open or self._backend  # the property, which raises, only when closed
+        backend = self._open or self._backend  # the property is too slow for every call
         backend.raise_if_failed()
         if self._half_done:
             raise InputError(self._half_done)
@@ -269,7 +305,7 @@ class Exchange:
         x = dense_input("x", x, "T, H", (tokens, config.hidden), (dtype,), device)
         ids = dense_input("ids", ids, "T, K", pairs, ID_DTYPES, device)
         if weights is not None:
-            weights = dense_input("weights", weights, "T, K", pairs, _FP32, device)
+            weights = dense_input("weights", weights, "T, K", pairs, FLOAT_DTYPES, device)
         if active is not None:
             per_pair = isinstance(active, Tensor) and active.dim() > 1
             axes, shape = ("T, K", pairs) if per_pair else ("T", (tokens,))

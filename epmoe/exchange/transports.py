@@ -103,15 +103,18 @@ def open_backend(
     timeout: float,
     max_sms: int | None,
     profile: bool,
+    expert_load: torch.Tensor,
 ) -> Backend:
     if transport == "host":
         from epmoe.exchange.eager.host import HostBackend
 
-        return HostBackend(config, team, timeout)
+        return HostBackend(config, team, timeout, expert_load)
     if transport == "collective":
         from epmoe.exchange.eager.collective import CollectiveBackend
 
-        return CollectiveBackend(config, team, team.device, timeout)
+        return CollectiveBackend(config, team, timeout, expert_load)
     provider = nvshmem if transport == "nvshmem" else symm_mem
     with torch.cuda.device(team.device):
-        return CudaBackend(config, team, provider.open_window, timeout, max_sms, profile)
+        return CudaBackend(
+            config, team, provider.open_window, timeout, max_sms, profile, expert_load
+        )

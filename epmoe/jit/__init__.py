@@ -18,6 +18,7 @@ from epmoe.jit.launcher import (
     sm_count,
     under_mps,
 )
+from epmoe.jit.streams import outside_capture, wait_for_device
 from epmoe.jit.structs import declared_struct
 
 __all__ = [
@@ -34,6 +35,8 @@ __all__ = [
     "driver",
     "dtype_name",
     "load_kernels",
+    "outside_capture",
     "sm_count",
     "under_mps",
+    "wait_for_device",
 ]

@@ -36,11 +36,12 @@ def _retained_context(index: int) -> Any:
 
 
 @contextlib.contextmanager
-def primary_context(index: int) -> Iterator[None]:
+def primary_context(index: int) -> Iterator[Any]:
     """Makes PyTorch's context on this GPU the current one, for driver calls."""
-    checked(driver().cuCtxPushCurrent(_retained_context(index)), f"select GPU {index}")
+    context = _retained_context(index)
+    checked(driver().cuCtxPushCurrent(context), f"select GPU {index}")
     try:
-        yield
+        yield context
     finally:
         driver().cuCtxPopCurrent()
 

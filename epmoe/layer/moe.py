@@ -3,30 +3,26 @@
 import itertools
 import os
 import weakref
-from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from epmoe.checks import check_tensor
+from epmoe.checks import ID_DTYPES, check_tensor, dense_input
+from epmoe.config import FLOAT_DTYPES
 from epmoe.errors import ConfigError, InputError
 from epmoe.exchange import Exchange
 from epmoe.formats import storage_dtypes
-from epmoe.layer.fused_sm90.launch import FusedRound, fusion_obstacle
+from epmoe.layer.fused_sm90.local import LocalRound
+from epmoe.layer.fused_sm90.round import FusedRound, fusion_obstacle
+from epmoe.layer.fused_sm90.window import WindowRound
 from epmoe.layer.parts import Experts, Router, SharedExperts
-from epmoe.layer.rounds import RoundAgreement, run_rounds
+from epmoe.layer.rounds import run_rounds
+from epmoe.layer.staged import LocalStagedRound, StagedRound
 from epmoe.routing import route
 
-
-@dataclass
-class _ExchangeState:
-    """What all layers of one exchange share."""
-
-    agreement: RoundAgreement | None
-    order: Tensor
-
-
-_states: weakref.WeakKeyDictionary[Exchange, _ExchangeState] = weakref.WeakKeyDictionary()
+# For torch.compile: one tensor that all layers of an exchange declare to write.
+_orders: weakref.WeakKeyDictionary[Exchange, Tensor] = weakref.WeakKeyDictionary()
 _layers: "weakref.WeakValueDictionary[int, MoELayer]" = weakref.WeakValueDictionary()
 _layer_numbers = itertools.count()
 
@@ -36,7 +32,7 @@ class MoELayer(nn.Module):
 
     Args:
         exchange: may serve any number of layers.
-        router: the same on every rank.
+        router: the same on every rank. With None, every call must bring its routing.
         experts: those of `exchange.local_experts`, in that order.
         shared: the config's shared experts, unless they have ranks of their own.
         batch_invariant: give a token the same bits in any batch, on any number of ranks.
@@ -47,7 +43,7 @@ class MoELayer(nn.Module):
     def __init__(
         self,
         exchange: Exchange,
-        router: Router,
+        router: Router | None,
         experts: Experts,
         *,
         shared: SharedExperts | None = None,
@@ -64,27 +60,31 @@ class MoELayer(nn.Module):
         if fused and obstacle:
             raise ConfigError(f"fused=True needs {obstacle}")
         self.exchange = exchange
-        self.router, self.experts, self.shared = router, experts, shared
+        self.router: Any = router
+        self.experts, self.shared = experts, shared
         self.batch_invariant = batch_invariant
         self._config, self._device = exchange.config, exchange.device
-        self._fused = None
+        self._path: FusedRound | StagedRound
+        alone = exchange.world_size == 1
         if fused is not False and not obstacle:
-            self._fused = FusedRound(exchange, experts, shared, batch_invariant)
+            kind = LocalRound if alone else WindowRound
+            self._path = kind(exchange, experts, shared, batch_invariant)
+        elif alone:
+            self._path = LocalStagedRound(exchange, experts, batch_invariant)
+        else:
+            self._path = StagedRound(batch_invariant)
         self._register()
 
     @property
     def fused(self) -> bool:
-        return self._fused is not None
+        return isinstance(self._path, FusedRound)
 
     def _register(self) -> None:
-        exchange, number = self.exchange, next(_layer_numbers)
+        number = next(_layer_numbers)
         _layers[number] = self
         with torch.inference_mode(False):
             self._number = torch.tensor(number, device="cpu")
-            if exchange not in _states:
-                agreement = RoundAgreement(exchange) if exchange.world_size > 1 else None
-                _states[exchange] = _ExchangeState(agreement, torch.zeros(1, device="cpu"))
-        self._state = _states[exchange]
+            self._order = _orders.setdefault(self.exchange, torch.zeros(1, device="cpu"))
 
     def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
@@ -112,86 +112,132 @@ class MoELayer(nn.Module):
         )
 
     def forward(
-        self, x: Tensor, *, active: Tensor | None = None, rounds: int | None = None
+        self,
+        x: Tensor,
+        *,
+        ids: Tensor | None = None,
+        weights: Tensor | None = None,
+        active: Tensor | None = None,
+        rounds: int | None = None,
     ) -> Tensor:
         """The layer's output for `x` `[..., H]`.
 
         Args:
+            ids, weights: `[..., K]`, as for `dispatch`. They come together, and take the
+                router's place.
             active: a bool mask of tokens `[...]` or of pairs `[..., K]`. A token that is
                 masked altogether gives zeros.
             rounds: the rounds of `max_tokens` to run, the same on every rank. None is 1 while a
                 CUDA graph is captured; otherwise the ranks agree on the fewest that serve all.
         """
         if torch.compiler.is_compiling():
-            return _layer_operator(x.detach(), active, rounds, self._number, self._state.order)
-        return self._serve(x, active, rounds)
+            weights = None if weights is None else weights.detach()
+            arguments = x.detach(), ids, weights, active, rounds
+            return _layer_operator(*arguments, self._number, self._order)
+        return self._serve(x, ids, weights, active, rounds)
 
-    def _serve(self, x: Tensor, active: Tensor | None, rounds: int | None) -> Tensor:
-        self._check_call(x, active)
-        step = self._config.max_tokens
-        tokens = x.detach().reshape(-1, self._config.hidden)
-        if active is not None:
-            active = active.reshape(len(tokens), *active.shape[x.dim() - 1 :])
-        needed = max(1, -(-len(tokens) // step))
-        agreement = self._state.agreement if rounds is None else None
-        if agreement and x.is_cuda and torch.cuda.is_current_stream_capturing():
-            agreement, rounds = None, 1
+    def _serve(
+        self,
+        x: Tensor,
+        ids: Tensor | None,
+        weights: Tensor | None,
+        active: Tensor | None,
+        rounds: int | None,
+    ) -> Tensor:
+        shape = self._check_call(x, ids, weights, active)
+        config, axes, step = self._config, len(shape) - 1, self._config.max_tokens
+        if axes > 1:
+            x = x.flatten(0, -2)
+            ids, weights, active = (
+                None if given is None else given.flatten(0, axes - 1)
+                for given in (ids, weights, active)
+            )
+        tokens = x.shape[0]
+        needed, agree = max(1, -(-tokens // step)), rounds is None and self.exchange.world_size > 1
+        if agree and x.is_cuda and torch.cuda.is_current_stream_capturing():
+            agree, rounds = False, 1
         if rounds is None:
             rounds = needed
         elif type(rounds) is not int or rounds < needed:
             raise InputError(
-                f"{len(tokens)} tokens need rounds={needed} or more at max_tokens={step}, "
+                f"{tokens} tokens need rounds={needed} or more at max_tokens={step}, "
                 f"the same on every rank; got {rounds!r}"
             )
-        out = torch.empty_like(tokens, memory_format=torch.contiguous_format)
+        out = torch.empty(tokens, config.hidden, dtype=config.dtype, device=self._device)
 
         def run_round(index: int) -> None:
+            if index == 0 and needed == 1:  # a slice costs the host 2 us
+                return self._round(x, ids, weights, active, out)
             part = slice(index * step, (index + 1) * step)
-            self._round(tokens[part], None if active is None else active[part], out[part])
+            its_ids, its_weights, its_active = (
+                None if given is None else given[part] for given in (ids, weights, active)
+            )
+            self._round(x[part], its_ids, its_weights, its_active, out[part])
 
-        run_rounds(self.exchange, run_round, rounds, agreement)
-        return out.view(x.shape)
+        run_rounds(self.exchange, run_round, rounds, agree)
+        return out.view(shape) if axes > 1 else out
 
-    def _round(self, x: Tensor, active: Tensor | None, out: Tensor) -> None:
-        exchange, invariant = self.exchange, self.batch_invariant
-        if self._fused is not None:
-            parts = self.router, self.experts, self.shared
-            return self._fused.run(exchange, *parts, x, active, out)
-        weights, ids = self.router(x, self._config.top_k, batch_invariant=invariant)
-        if self.shared is None:
-            got, shared = exchange.dispatch(x, ids, weights, active=active), None
-        else:
-            travelling = exchange.start_dispatch(x, ids, weights, active=active)
-            shared = self.shared._serve(x, active, invariant)
-            got = travelling.wait()
-        y = self.experts._serve_received(got, x.dtype, invariant)
-        exchange.combine(y, got, shared=shared, out=out)
+    def _round(
+        self,
+        x: Tensor,
+        ids: Tensor | None,
+        weights: Tensor | None,
+        active: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        config, device = self._config, self._device
+        parts: dict[str, Any] = self._modules  # several times faster than the attributes
+        x = dense_input("x", x, "T, H", out.shape, (config.dtype,), device)
+        if ids is None or weights is None:
+            weights, ids = parts["router"](x, config.top_k, batch_invariant=self.batch_invariant)
+        pairs = x.shape[0], config.top_k
+        ids = dense_input("ids", ids, "T, K", pairs, ID_DTYPES, device)
+        weights = dense_input("weights", weights, "T, K", pairs, FLOAT_DTYPES, device)
+        active = None if active is None else active.contiguous()
+        experts, shared = parts["experts"], parts.get("shared")
+        self._path.run(self.exchange, experts, shared, x, ids, weights, active, out)
 
-    def _check_call(self, x: Tensor, active: Tensor | None) -> None:
-        """Refuse before the first round, so that the call can be made again."""
-        config = self._config
-        check_tensor("x", x, "..., T, H", None, (config.dtype,), self._device)
-        if x.dim() < 2 or x.shape[-1] != config.hidden:
-            raise InputError(f"x must have shape [..., T, {config.hidden}], got {list(x.shape)}")
-        if active is not None:
-            check_tensor("active", active, "..., T", None, (torch.bool,), self._device)
-            shapes = [*x.shape[:-1]], [*x.shape[:-1], config.top_k]
-            if list(active.shape) not in shapes:
-                raise InputError(
-                    f"active must have shape {shapes[0]} or {shapes[1]}, got {list(active.shape)}"
-                )
+    def _check_call(
+        self, x: Tensor, ids: Tensor | None, weights: Tensor | None, active: Tensor | None
+    ) -> torch.Size:
+        """Refuse before the first round, so that the call can be made again. Returns x's shape."""
+        config, device = self._config, self._device
+        shape = check_tensor("x", x, "..., T, H", None, (config.dtype,), device)
+        if len(shape) < 2 or shape[-1] != config.hidden:
+            raise InputError(f"x must have shape [..., T, {config.hidden}], got {list(shape)}")
+        if ids is None and weights is None and self._modules.get("router") is None:
+            raise InputError("this layer has no router, so every call needs ids= and weights=")
+        if (ids is None) != (weights is None):
+            raise InputError(
+                f"ids and weights come together, got only {'weights' if ids is None else 'ids'}"
+            )
+        if ids is None and active is None:
+            return shape
+        per_token = shape[:-1]
+        per_pair = (*per_token, config.top_k)
+        for name, given, dtypes, shapes in (
+            ("ids", ids, ID_DTYPES, (per_pair,)),
+            ("weights", weights, FLOAT_DTYPES, (per_pair,)),
+            ("active", active, (torch.bool,), (per_token, per_pair)),
+        ):
+            if given is not None:
+                if (found := check_tensor(name, given, "...", None, dtypes, device)) not in shapes:
+                    wanted = " or ".join(str(list(allowed)) for allowed in shapes)
+                    raise InputError(f"{name} must have shape {wanted}, got {list(found)}")
+        return shape
 
 
 def _check_parts(
-    exchange: Exchange, router: Router, experts: Experts, shared: SharedExperts | None
+    exchange: Exchange, router: Router | None, experts: Experts, shared: SharedExperts | None
 ) -> None:
     if not isinstance(exchange, Exchange):
         raise ConfigError(f"exchange must be an epmoe.Exchange, got {type(exchange).__name__}")
     config = exchange.config
     parts: list[tuple[str, nn.Module | None, type[nn.Module], str, int]] = [
-        ("router", router, Router, "weight", config.num_experts),
         ("experts", experts, Experts, "down", len(exchange.local_experts)),
     ]
+    if router is not None:
+        parts.insert(0, ("router", router, Router, "weight", config.num_experts))
     if config.shared_experts and not config.shared_ranks:
         parts.append(("shared", shared, SharedExperts, "down", config.shared_experts))
     elif shared is not None:
@@ -220,6 +266,8 @@ def _check_parts(
             check_tensor(
                 f"{name}.{field}", tensor, "...", None, dtypes, exchange.device, ConfigError
             )
+    if router is None:
+        return
     try:
         route(torch.zeros(1, config.num_experts, device="cpu"), config.top_k, **router._options)
     except InputError as error:
@@ -233,13 +281,25 @@ def _check_parts(
     "epmoe::moe_layer", mutates_args=("order",), tags=(torch.Tag.cudagraph_unsafe,)
 )
 def _layer_operator(
-    x: Tensor, active: Tensor | None, rounds: int | None, number: Tensor, order: Tensor
+    x: Tensor,
+    ids: Tensor | None,
+    weights: Tensor | None,
+    active: Tensor | None,
+    rounds: int | None,
+    number: Tensor,
+    order: Tensor,
 ) -> Tensor:
-    return _layers[int(number)]._serve(x, active, rounds)
+    return _layers[int(number)]._serve(x, ids, weights, active, rounds)
 
 
 @_layer_operator.register_fake
 def _(
-    x: Tensor, active: Tensor | None, rounds: int | None, number: Tensor, order: Tensor
+    x: Tensor,
+    ids: Tensor | None,
+    weights: Tensor | None,
+    active: Tensor | None,
+    rounds: int | None,
+    number: Tensor,
+    order: Tensor,
 ) -> Tensor:
     return x.new_empty(x.shape)

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from epmoe.checks import Shape, check_tensor
 from epmoe.config import FLOAT_DTYPES
 from epmoe.errors import ConfigError
-from epmoe.exchange import Dispatched
 from epmoe.experts import expert_ffn
 from epmoe.experts.problem import Weights, check_weights
 from epmoe.quantization import dequantize
@@ -63,15 +62,31 @@ class Router(nn.Module):
         }
 
     def _logits(self, x: Tensor, batch_invariant: bool) -> Tensor:
-        logits = project(x, self.weight, batch_invariant)
-        return logits if self.logit_bias is None else logits.add_(self.logit_bias)
+        weight, bias = self._parameter("weight"), self._parameter("logit_bias")
+        if bias is None:
+            return project(x, weight, batch_invariant, self._logits_dtype(x))
+        return project(x, weight, batch_invariant).add_(bias.detach()).to(self._logits_dtype(x))
 
-    @torch.no_grad()
+    def _logits_dtype(self, x: Tensor) -> torch.dtype:
+        return torch.float32  # rounding would make experts tie
+
+    def _parameter(self, name: str) -> Any:
+        """Several times faster than the attribute, which a Module looks for last."""
+        return self._parameters[name] if name in self._parameters else getattr(self, name)
+
     def forward(
         self, x: Tensor, top_k: int, *, batch_invariant: bool = False
     ) -> tuple[Tensor, Tensor]:
         """The weights and ids of `route` for the tokens `[T, H]`."""
-        return route(self._logits(x, batch_invariant), top_k, bias=self.bias, **self._options)
+        logits = self._logits(x, batch_invariant)
+        return route(logits, top_k, bias=self._parameter("bias"), **self._options)
+
+
+class ServerRouter(Router):
+    """For integrations: rounds its logits as a server's gate does, and so chooses its experts."""
+
+    def _logits_dtype(self, x: Tensor) -> torch.dtype:
+        return x.dtype
 
 
 class Experts(nn.Module):
@@ -101,18 +116,22 @@ class Experts(nn.Module):
     def _weights(self) -> Weights:
         return Weights._make(getattr(self, name) for name in Weights._fields)
 
-    def _serve_received(self, got: Dispatched, dtype: torch.dtype, batch_invariant: bool) -> Tensor:
+    def _serve_received(
+        self,
+        rows: Tensor,
+        scales: Tensor | None,
+        counts: Tensor,
+        dtype: torch.dtype,
+        batch_invariant: bool,
+    ) -> Tensor:
         """`y` for the rows of a dispatch, written over them unless they are quantised."""
-        rows, counts = got.expand_x, got.expert_token_nums
-        if got.scales is None:
+        if scales is None:
             return self._run(rows, counts, out=rows, batch_invariant=batch_invariant)
         y = torch.empty_like(rows, dtype=dtype)
         if rows.dtype == self._weights.format.operand_dtype(dtype):
-            return self._run(
-                rows, counts, out=y, scales=got.scales, batch_invariant=batch_invariant
-            )
-        valid = slice(len(rows) if rows.is_cuda else int(got.recv_count))
-        dequantize(rows[valid], got.scales[valid], y[valid])
+            return self._run(rows, counts, out=y, scales=scales, batch_invariant=batch_invariant)
+        valid = slice(len(rows) if rows.is_cuda else int(counts.sum()))
+        dequantize(rows[valid], scales[valid], y[valid])
         return self._run(y, counts, out=y, batch_invariant=batch_invariant)
 
     def _run(self, rows: Tensor, counts: Tensor, **options: Any) -> Tensor:

@@ -2,23 +2,29 @@
 // pairs, for which it needs each expert's count in all tiles and in the earlier ones. It counts a
 // small input itself, whole, and for a large one adds up the table that count_tiles made. So no
 // CTA waits for another, and atomics only count: they never decide an order.
+#include "exchange/local/port.cuh"
 #include "warp.cuh"
 
 using Id = JIT_ID;
 constexpr int EXPERTS = JIT_EXPERTS;
 constexpr int THREADS = JIT_THREADS;
+constexpr bool FILTERED = JIT_FILTERED;  // sort by `LocalPairs::local_expert`, not by the id itself
 
 constexpr int WARPS = THREADS / 32;
 constexpr int THREAD_EXPERTS = (EXPERTS + THREADS - 1) / THREADS;
 constexpr u32 SKIPPED = EXPERTS;  // the bin of ids that are out of range, and of padding
 constexpr int BINS = EXPERTS + 1;
 
-DEVICE Id load_id(const Id* ids, u32 pair, u32 end) { return pair < end ? ids[pair] : -1; }
+DEVICE Id load_id(const LocalPairs& ids, u32 pair, u32 end) {
+  if (pair >= end) return -1;
+  return FILTERED ? ids.local_expert(pair) : static_cast<const Id*>(ids.ids)[pair];
+}
 
 DEVICE u32 bin_of(Id id) { return id >= 0 && id < EXPERTS ? u32(id) : SKIPPED; }
 
 // Calls visit(pair, expert) for the valid pairs of a range, with several loads in flight.
-template <class Visit> DEVICE void for_each_pair(const Id* ids, u32 begin, u32 end, Visit visit) {
+template <class Visit>
+DEVICE void for_each_pair(const LocalPairs& ids, u32 begin, u32 end, Visit visit) {
   constexpr int BATCH = 8;
   for (u32 first = begin + threadIdx.x; first < end; first += BATCH * THREADS) {
     Id batch[BATCH];
@@ -32,7 +38,8 @@ template <class Visit> DEVICE void for_each_pair(const Id* ids, u32 begin, u32 e
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-count_tiles(const Id* ids, u32 pairs, u32 tile_size, u32* table) {
+count_tiles(const __grid_constant__ LocalPairs ids, u32 tile_size, u32* table) {
+  const u32 pairs = ids.count;
   __shared__ u32 counts[EXPERTS];
   for (u32 e = threadIdx.x; e < EXPERTS; e += THREADS) counts[e] = 0;
   __syncthreads();
@@ -121,8 +128,9 @@ DEVICE u32 scan_experts(Tally& tally, u32* counts, u32* offsets) {
 
 // `table` is null where the CTAs count for themselves. `tile_size` is a multiple of THREADS.
 extern "C" __global__ void __launch_bounds__(THREADS)
-place_pairs(const Id* ids, u32 pairs, u32 tile_size, const u32* table, u32* counts, u32* offsets,
-            int* slots) {
+place_pairs(const __grid_constant__ LocalPairs ids, u32 tile_size, const u32* table, u32* counts,
+            u32* offsets, int* slots) {
+  const u32 pairs = ids.count;
   __shared__ Tally tally;
   const u32 warp = threadIdx.x / 32;
   const u32 begin = blockIdx.x * tile_size, end = min(begin + tile_size, pairs);

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from epmoe.checks import ID_DTYPES, check_computable, check_tensor, count_argument
 from epmoe.config import MAX_EXPERTS
-from epmoe.jit import Constants, Kernel, KernelSource, load_kernels
+from epmoe.exchange.port import LocalPairs
+from epmoe.jit import Constants, Kernel, KernelSource, address, load_kernels
 from epmoe.labels import labelled
 from epmoe.routing.selection import check_pairs
 
@@ -42,39 +43,83 @@ def _group_on_cpu(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     return counts.int(), F.pad(counts.cumsum(0), (1, 0)).int(), slots.int()
 
 
-def _sources(experts: int, dtype: torch.dtype) -> list[KernelSource]:
+def _sources(experts: int, dtype: torch.dtype | None) -> list[KernelSource]:
+    """With no `dtype`, for the pairs of a world of one."""
     path = Path(__file__).with_suffix(".cu")
     constants: Constants = {
         "EXPERTS": experts,
-        "ID": _ID_TYPES[dtype],
+        "ID": _ID_TYPES[dtype or torch.int32],
         "THREADS": _THREADS,
+        "FILTERED": dtype is None,
     }
-    return [KernelSource(path, entry, constants) for entry in ("count_tiles", "place_pairs")]
+    entries = "count_tiles", "place_pairs"
+    return [KernelSource(path, entry, constants, (LocalPairs,)) for entry in entries]
 
 
 @functools.cache
-def _kernels(experts: int, dtype: torch.dtype, device: torch.device) -> list[Kernel]:
+def _kernels(experts: int, dtype: torch.dtype | None, device: torch.device) -> list[Kernel]:
     return load_kernels(_sources(experts, dtype), device)
+
+
+def _tiles(pairs: int) -> tuple[int, int]:
+    """Their number and size."""
+    size = _THREADS * (-(-pairs // (_THREADS * _MAX_TILES)) or 1)
+    return -(-pairs // size) or 1, size
+
+
+def _table_words(pairs: int, experts: int) -> int:
+    return _tiles(pairs)[0] * experts if pairs > _MAX_RECOUNTED_PAIRS else 0
+
+
+def _launch(kernels: list[Kernel], given: bytes, pairs: int, table: int, *results: int) -> None:
+    """`given` is a packed `LocalPairs`; `results` point to counts, offsets and slots."""
+    count_tiles, place_pairs = kernels
+    tiles, size = _tiles(pairs)
+    if pairs > _MAX_RECOUNTED_PAIRS:
+        count_tiles.launch(tiles, _THREADS, given, size, table, pdl=True)
+    else:
+        table = 0
+    place_pairs.launch(tiles, _THREADS, given, size, table, *results, pdl=True)
+
+
+def _plain(ids: Tensor) -> bytes:
+    return bytes(LocalPairs(ids=ids.data_ptr(), count=ids.numel()))
 
 
 def _group_on_gpu(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     pairs = ids.numel()
-    count_tiles, place_pairs = _kernels(experts, ids.dtype, ids.device)
     counts = ids.new_empty(experts, dtype=torch.int32)
-    offsets = counts.new_empty(experts + 1)
-    slots = counts.new_empty(pairs)
-    tile_size = _THREADS * (-(-pairs // (_THREADS * _MAX_TILES)) or 1)
-    tiles = -(-pairs // tile_size) or 1
-    tiling = ids.data_ptr(), pairs, tile_size
-    table_address = 0
-    if pairs > _MAX_RECOUNTED_PAIRS:
-        table = counts.new_empty(tiles, experts)
-        table_address = table.data_ptr()
-        count_tiles.launch(tiles, _THREADS, *tiling, table_address, pdl=True)
+    offsets, slots = counts.new_empty(experts + 1), counts.new_empty(pairs)
+    table = counts.new_empty(words) if (words := _table_words(pairs, experts)) else None
     results = counts.data_ptr(), offsets.data_ptr(), slots.data_ptr()
-    place_pairs.launch(tiles, _THREADS, *tiling, table_address, *results, pdl=True)
+    _launch(_kernels(experts, ids.dtype, ids.device), _plain(ids), pairs, address(table), *results)
     return counts, offsets, slots
 
 
+class Grouping:
+    """The same for a layer, into one run of int32 words: counts, offsets, slots, then scratch."""
+
+    @staticmethod
+    @functools.cache
+    def load(experts: int, device: torch.device) -> "Grouping":
+        return Grouping(experts, device)
+
+    def __init__(self, experts: int, device: torch.device) -> None:
+        kinds = *_ID_TYPES, None
+        load_kernels([_sources(experts, kind)[0] for kind in kinds], device)  # side by side
+        self._kernels = {kind: _kernels(experts, kind, device) for kind in kinds}
+        self._experts, self.first_offset, self.first_slot = experts, experts, 2 * experts + 1
+
+    def words(self, pairs: int) -> int:
+        return self.first_slot + pairs + _table_words(pairs, self._experts)
+
+    def launch(self, ids: Tensor, filtered: bytes | None, words: int) -> None:
+        """`filtered`, a packed `LocalPairs` of these ids, sorts by local expert instead."""
+        pairs, slots = ids.numel(), words + 4 * self.first_slot
+        kernels = self._kernels[None if filtered else ids.dtype]
+        results = words, words + 4 * self.first_offset, slots
+        _launch(kernels, filtered or _plain(ids), pairs, slots + 4 * pairs, *results)
+
+
 def example_sources(arch: str) -> list[KernelSource]:
-    return [*_sources(160, torch.int32), *_sources(MAX_EXPERTS, torch.int64)]
+    return [*_sources(160, torch.int32), *_sources(MAX_EXPERTS, torch.int64), *_sources(3, None)]

@@ -3,6 +3,7 @@
 #include "values.cuh"
 
 using Value = JIT_VALUE;  // bf16 or fp16, of x and of the weight
+using Logit = JIT_LOGIT;  // float, or Value
 constexpr u32 EXPERTS = JIT_EXPERTS;
 constexpr int HIDDEN = JIT_HIDDEN;
 constexpr int THREADS = JIT_THREADS;
@@ -27,7 +28,7 @@ DEVICE uint4 vector_of(const uint4* rows, u32 count, u32 row, u32 vector) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    project_few(const uint4* x, const uint4* weight, float* logits, u32 tokens) {
+    project_few(const uint4* x, const uint4* weight, Logit* logits, u32 tokens) {
   __shared__ float partial[WARPS][16][8];
   constexpr u32 COLUMNS = (EXPERTS + 7) / 8, AT_ONCE = STEPS < 7 ? STEPS : 7;
   const u32 warp = threadIdx.x / 32, row = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
@@ -64,5 +65,5 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   float total = 0;
 #pragma unroll
   for (u32 i = 0; i < WARPS; ++i) total += partial[i][threadIdx.x / 8][threadIdx.x % 8];
-  logits[token * EXPERTS + expert] = total;
+  logits[token * EXPERTS + expert] = from_float<Logit>(total);
 }

@@ -1,4 +1,4 @@
-"""The router's GEMM. Its result stays in fp32, because rounding would make experts tie."""
+"""The router's GEMM."""
 
 import functools
 from pathlib import Path
@@ -13,9 +13,10 @@ _FEW_TOKENS = 32  # `logits.cu` reads x again for every 8 experts, so more token
 _THREADS = 512
 
 
-def _source(dtype: torch.dtype, experts: int, hidden: int) -> jit.KernelSource:
+def _source(dtype: torch.dtype, result: torch.dtype, experts: int, hidden: int) -> jit.KernelSource:
     constants: jit.Constants = {
         "VALUE": jit.dtype_name(dtype),
+        "LOGIT": jit.dtype_name(result),
         "EXPERTS": experts,
         "HIDDEN": hidden,
         "THREADS": _THREADS,
@@ -24,36 +25,51 @@ def _source(dtype: torch.dtype, experts: int, hidden: int) -> jit.KernelSource:
 
 
 def example_sources(arch: str) -> list[jit.KernelSource]:
-    return [_source(torch.bfloat16, 256, 7168), _source(torch.float16, 1, 72)]
+    return [
+        _source(torch.bfloat16, torch.float32, 256, 7168),
+        _source(torch.float16, torch.float16, 1, 72),
+    ]
 
 
 @functools.cache
-def _kernel(dtype: torch.dtype, experts: int, hidden: int, device: torch.device) -> jit.Kernel:
-    return jit.load_kernels([_source(dtype, experts, hidden)], device)[0]
+def _kernel(
+    dtype: torch.dtype, result: torch.dtype, experts: int, hidden: int, device: torch.device
+) -> jit.Kernel:
+    return jit.load_kernels([_source(dtype, result, experts, hidden)], device)[0]
 
 
-def _project_16_bits(x: Tensor, weight: Tensor) -> Tensor:
-    tokens, (experts, hidden) = x.shape[0], weight.shape
+def _project_16_bits(x: Tensor, weight: Tensor, result: torch.dtype) -> Tensor:
+    (tokens, width), (experts, hidden), device = x.shape, weight.shape, x.device
     # Loaded at any size, so that no later batch is the first to need it.
-    kernel = None if hidden % 8 else _kernel(x.dtype, experts, hidden, x.device)
-    fits = x.shape[1] == hidden and x.device == weight.device and is_dense(weight)
+    kernel = None if hidden % 8 else _kernel(x.dtype, result, experts, hidden, device)
+    fits = width == hidden and device == weight.device and is_dense(weight)
     if kernel is None or tokens > _FEW_TOKENS or not fits:
-        return torch.mm(x, weight.T, out_dtype=torch.float32)
+        x, weight = x.detach(), weight.detach().T
+        return torch.mm(x, weight) if result == x.dtype else torch.mm(x, weight, out_dtype=result)
     if not is_dense(x):
         x = x.clone(memory_format=torch.contiguous_format)
-    logits = x.new_empty((tokens, experts), dtype=torch.float32)
+    logits = torch.empty(tokens, experts, dtype=result, device=device)
     ctas = -(-tokens // 16) * -(-experts // 8)
     addresses = x.data_ptr(), weight.data_ptr(), logits.data_ptr()
     kernel.launch(ctas, _THREADS, *addresses, tokens, pdl=True)
     return logits
 
 
-def project(x: Tensor, weight: Tensor, batch_invariant: bool) -> Tensor:
-    """`x @ weight.T`. A BLAS picks its order of summation by shape, so invariance avoids it."""
-    if x.dtype != weight.dtype or not x.is_cuda:
-        x, weight = x.float(), weight.float()
-    if len(x) and x.dtype != torch.float32 and not batch_invariant:
-        return _project_16_bits(x, weight)
+def project(
+    x: Tensor, weight: Tensor, batch_invariant: bool, result: torch.dtype = torch.float32
+) -> Tensor:
+    """`x @ weight.T` with no gradient, in fp32 or in the dtype of x.
+
+    A BLAS picks its order of summation by shape, so invariance avoids it.
+    """
+    native = x.is_cuda and x.dtype == weight.dtype
+    if native and x.dtype != torch.float32 and x.shape[0] and not batch_invariant:
+        return _project_16_bits(x, weight, result)
+    x, weight = (t.detach() if native else t.detach().float() for t in (x, weight))
+    return _project_to_fp32(x, weight, batch_invariant).to(result)
+
+
+def _project_to_fp32(x: Tensor, weight: Tensor, batch_invariant: bool) -> Tensor:
     logits = x.new_empty((len(x), len(weight)), dtype=torch.float32)
     if not len(x):
         return logits

@@ -226,8 +226,8 @@ def _route_on_gpu(
     logits: Tensor, bias: Tensor | None, rule: _Rule, scale: float, source_rows: bool
 ) -> tuple[Tensor, ...]:
     tokens, device = logits.shape[0], logits.device
-    weights = logits.new_empty((tokens, rule.top_k), dtype=torch.float32)
-    ids = logits.new_empty((tokens, rule.top_k), dtype=torch.int32)
+    weights = torch.empty(tokens, rule.top_k, dtype=torch.float32, device=device)
+    ids = torch.empty(tokens, rule.top_k, dtype=torch.int32, device=device)
     rows = torch.empty_like(ids) if source_rows else None
     if tokens:
         if logits.stride(1) != 1:

@@ -52,7 +52,7 @@ def required(source, arch):
     if kernel in ("dispatch", "gate"):
         return WAIT + SEE_RELEASE + RELEASE_SLOTS + SIGNAL * (kernel == "dispatch") + pdl
     if kernel == "combine":  # its PDL wait puts a fused layer's stores before its release
-        return WAIT + SEE_RELEASE + SIGNAL + pdl * (1 + (constants["WORLD"] == 1))
+        return WAIT + SEE_RELEASE + SIGNAL + pdl
     needs = list(BETWEEN_GEMMS)
     if constants["GEMM1_SPLIT_K"] > 1 or constants["GEMM2_SPLIT_K"] > 1:
         needs += [("deposit", "membar.gl")] * 2
@@ -60,9 +60,9 @@ def required(source, arch):
         needs += [("prepare_cta", "fence.mbarrier_init.release.cluster")]
     if constants["GATHERED"] and not constants["TOKENS_ARE_A"]:  # wgmma reads what cp.async wrote
         needs += [("multiply", "fence.proxy.async.shared::cta")]
-    if constants.get("WORLD", 1) > 1:
+    if kernel == "fused_experts":
         return needs + WAIT + [("wait_for_dispatch", PDL_WAIT)]
-    return needs + pdl * (1 + constants["GATHERED"])
+    return needs + pdl
 
 
 def function_at(path, line):
@@ -88,7 +88,7 @@ def found(source, arch):
 
 
 def ordered_sources(arch):
-    kernels = (*EXCHANGE_KERNELS, "expert_ffn", "fused_experts")
+    kernels = (*EXCHANGE_KERNELS, "expert_ffn", "fused_experts", "local_experts")
     return [source for source in all_sources(arch) if source.entry in kernels]
 
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 import torch
+from experts.test_ffn import poison_free_memory
 from experts.test_fp8 import ModelOfAnyForm
 from harness import on_ranks
 from harness.rounds import assert_same_bits, poison_window
@@ -63,6 +64,7 @@ def test_fused_gives_the_bits_of_staged(rank, case):
         for step, sizes in enumerate([(most,), (most // 3, 0, most, 1), (0,)]):
             x = tokens(rank, config, sizes[rank.index % len(sizes)], step)
             poison_window(rank, exchange)
+            poison_free_memory(rank.device)
             out = fused(x)
             assert_same_bits("out", out, staged(x))
             mixed = fused if rank.index % 2 else staged
@@ -195,7 +197,7 @@ def test_fused_rounds_between_other_calls(rank, neighbour):
 
 
 @NEEDS_HOPPER
-@on_ranks(1, transports=GPU)
+@on_ranks(4, transports=GPU)
 def test_no_memory_is_taken_for_expanded_rows(rank):
     config = make_config(top_k=8, hidden=2048, max_tokens=1024)
     model, x = Form(config, rank.device), tokens(rank, config, 1024)
@@ -211,7 +213,7 @@ def test_no_memory_is_taken_for_expanded_rows(rank):
 
 
 @NEEDS_HOPPER
-@on_ranks(1, transports=GPU)
+@on_ranks(2, transports=["symm_mem"])
 def test_an_exception_in_mid_round_ends_the_exchange(rank):
     config = make_config(max_tokens=1 << 18)
     with rank.exchange(config) as exchange:
@@ -229,7 +231,7 @@ def test_an_exception_in_mid_round_ends_the_exchange(rank):
 
 
 @NEEDS_HOPPER
-@on_ranks(1, transports=GPU)
+@on_ranks(1, 4, transports=GPU)
 def test_new_weights_are_read_and_another_form_is_refused(rank):
     config = make_config()
     with rank.exchange(config) as exchange:

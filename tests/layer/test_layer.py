@@ -1,8 +1,12 @@
 """`MoELayer` beside a float64 reference, on real ranks."""
 
+import threading
+import time
+
 import pytest
 import torch
-from harness import EVERY, on_ranks
+import torch.distributed as dist
+from harness import EVERY, WINDOWS, on_ranks
 
 import epmoe
 from epmoe import reference
@@ -136,6 +140,28 @@ def test_ranks_agree_on_the_rounds_of_a_long_batch(rank):
 
 
 @on_ranks(4)
+def test_an_eager_call_uses_no_store_and_a_check_no_thread(rank):
+    config, started = make_config(), []
+    model, store = Model(config, rank.device), dist.group.WORLD.get_group_store()
+    with rank.exchange(config) as exchange:
+        layer = model.layer(exchange)
+        rank.barrier()
+        keys = store.num_keys()
+        rank.barrier()
+        threading.setprofile(lambda *event: started.append(event))  # of new threads only
+        try:
+            for step in range(30):
+                x = tokens(rank, config, 20 if rank.index == step % 5 else 1, step)
+                time.sleep(0.003 * (rank.index == step % 3))
+                model.assert_matches(layer(x), x)
+                exchange.check()
+        finally:
+            threading.setprofile(None)
+        assert store.num_keys() == keys and not started
+        rank.barrier()
+
+
+@on_ranks(4, transports=(*WINDOWS, "gloo"))
 def test_a_rank_that_skips_the_agreement_is_named(rank):
     config = make_config()
     with rank.exchange(config) as exchange:

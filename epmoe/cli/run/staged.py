@@ -50,10 +50,8 @@ class OrderedLayer(MoELayer):
         super().__init__(*parts, shared=shared, fused=False)
         self.tile_order = tile_order
 
-    def forward(
-        self, x: Tensor, *, active: Tensor | None = None, rounds: int | None = None
-    ) -> Tensor:
-        assert active is None and rounds in (None, 1)
+    def forward(self, x: Tensor, *, rounds: int | None = None, **others: Any) -> Tensor:
+        assert not others and rounds in (None, 1)
         exchange = self.exchange
         weights, ids = self.router(x, exchange.config.top_k)
         if self.shared is None:

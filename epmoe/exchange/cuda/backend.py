@@ -3,11 +3,9 @@
 import ctypes
 import functools
 import os
-import threading
 import time
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +15,8 @@ from epmoe.config import MAX_RANKS, MoEConfig, pairs_per_token
 from epmoe.errors import Error
 from epmoe.exchange.backend import Backend, ExpertBuffers, RankBuffers
 from epmoe.exchange.cuda.plan import (
+    FLOAT_TYPES,
+    BadId,
     CombineCall,
     CommContext,
     DispatchInput,
@@ -31,7 +31,7 @@ from epmoe.exchange.faults import Fault, bad_id_error, notice, peer_error
 from epmoe.exchange.window.device import DeviceWindow
 from epmoe.exchange.window.layout import FIRST_EPOCH, MAX_SIGNALS, WindowLayout
 from epmoe.exchange.window.team import Team
-from epmoe.jit import address, architecture, compile_cubin, load_kernels, sm_count
+from epmoe.jit import address, architecture, compile_cubin, load_kernels, sm_count, wait_for_device
 from epmoe.jit.launcher import Launcher, checked, driver, under_mps
 from epmoe.jit.structs import Struct
 from epmoe.placement import ExpertMap, map_experts
@@ -70,6 +70,14 @@ def _dispatch_output(buffers: ExpertBuffers) -> bytes:
     return bytes(DispatchOutput(**addresses, capacity=len(buffers.expand_x)))
 
 
+def raise_bad_id(record: Tensor, num_experts: int) -> None:
+    """Once, if kernels have noted one in `record`, the bytes of a `BadId`."""
+    bad = BadId.from_buffer_copy(record.cpu().numpy())
+    if bad.found:
+        record.zero_()
+        raise bad_id_error(bad.id, bad.token, bad.k, num_experts)
+
+
 def _sharers(team: Team) -> int:
     """The ranks that run on this rank's GPU at the same time."""
     gpu = str(torch.cuda.get_device_properties(team.device).uuid)
@@ -94,7 +102,9 @@ class CudaBackend(Backend):
         timeout: float,
         max_sms: int | None,
         profile: bool,
+        expert_load: Tensor,
     ) -> None:
+        self._expert_load = expert_load
         self._config, self._team, self._timeout = config, team, timeout
         device = team.device
         self._layout = WindowLayout(config, team.size)
@@ -103,7 +113,7 @@ class CudaBackend(Backend):
         self._capped = sms < sm_count(device)
         plan = make_plan(config, team.size, sms, profile)
 
-        # Everything is loaded now: compiling in mid-round would look like silence to the peers.
+        # Everything is loaded now: in mid-round, compiling would count against the peers' timeout.
         sources = [launch.source for launch in plan.launches()]
         if team.size > 1:
             share = sources[team.rank :: team.size]
@@ -142,7 +152,6 @@ class CudaBackend(Backend):
 
         sent, placement = sized_structs(config, team.size)
         self._state = on_device(State(progress=(FIRST_EPOCH << 1,) * MAX_SIGNALS))
-        self.expert_load = zeros(config.num_experts, dtype=torch.int64)
         # Kernels report a failure into pinned memory, so that calls see it without synchronising.
         self._pinned = torch.zeros(2, dtype=torch.int64, device="cpu", pin_memory=True)
         self._failure = ctypes.c_uint64.from_address(self._pinned.data_ptr())
@@ -153,7 +162,7 @@ class CudaBackend(Backend):
             "sent": zeros(ctypes.sizeof(sent), dtype=torch.uint8),
             "pair_rows": zeros(pairs, dtype=torch.int32),
             "placement": on_device(_placement_table(placement(), placed, config.num_experts)),
-            "expert_load": self.expert_load,
+            "expert_load": self._expert_load,
         }
         for name in ("signals", "releases", "notices"):
             self.regions[name].zero_()
@@ -169,9 +178,6 @@ class CudaBackend(Backend):
                 max_chunks=max_chunks,
             )
         )
-
-    def _read_state(self) -> Struct:
-        return State.from_buffer_copy(self._state.cpu().numpy())
 
     def _update_gating(self) -> None:
         neighbours = [other for other in _open_backends if other._team.device == self._team.device]
@@ -201,6 +207,7 @@ class CudaBackend(Backend):
             tokens=x.shape[0],
             ids_are_wide=ids.dtype is torch.int64,
             active_per_pair=active is not None and active.dim() == 2,
+            weight_type=0 if weights is None else FLOAT_TYPES[weights.dtype],
             keeps_own=keep_own,
         )
         if buffers is not None and buffers is not self._packed[0]:
@@ -281,9 +288,7 @@ class CudaBackend(Backend):
     def sum_from_experts(self, out: Tensor, shared: Tensor | None, gates: Tensor | None) -> None:
         """A combine whose rows the experts have put. `gates` [S, T] scale `shared`."""
         halves = _BOTH
-        if self._team.size == 1:
-            halves = _RECEIVING
-        elif self._gated:
+        if self._gated:
             self.send_combine(_UNUSED, _NO_BUFFERS)
             self._pass_gate(_COMBINE + 1)
             halves = _RECEIVING
@@ -295,37 +300,18 @@ class CudaBackend(Backend):
             raise peer_error(dict.fromkeys(culprits, Fault(word >> 32)), self._timeout)
 
     def wait_seconds(self) -> list[float]:
-        return [waited / 1e9 for waited in self._read_state().waited_ns[: self._team.size]]
+        state = State.from_buffer_copy(self._state.cpu().numpy())
+        return [waited / 1e9 for waited in state.waited_ns[: self._team.size]]
 
-    def _drain(self, give_up: Callable[[], bool]) -> bool:
-        """Whether the device ran out of work before `give_up()`.
-
-        A plain synchronise would never return behind a collective that waits for a dead rank.
-        """
-        drained: Future[None] = Future()
-
-        def synchronize() -> None:
-            try:
-                torch.cuda.synchronize(self._team.device)
-                drained.set_result(None)
-            except RuntimeError as error:
-                drained.set_exception(error)
-
-        threading.Thread(target=synchronize, daemon=True).start()
-        while not wait([drained], timeout=0.05).done:
-            if give_up():
-                return False
-        drained.result()
-        return True
+    def watch_queue(self) -> Callable[[], bool]:
+        return torch.cuda.current_stream(self._team.device).record_event().query
 
     def check(self) -> None:
-        self._drain(give_up=lambda: bool(self._failure.value))
+        wait_for_device(self._team.device, give_up=lambda: bool(self._failure.value))
         self.raise_if_failed()
-        state = self._read_state()
-        if state.bad_id_found:
-            found = State.bad_id_found
-            self._state[found.offset : found.offset + found.size] = 0
-            raise bad_id_error(state.bad_id, state.bad_token, state.bad_k, self._config.num_experts)
+        raise_bad_id(
+            self._state[State.bad_id.offset :][: State.bad_id.size], self._config.num_experts
+        )
 
     def close(self, by_exception: bool) -> None:
         start = time.monotonic()
@@ -339,7 +325,7 @@ class CudaBackend(Backend):
             with torch.cuda.device(self._team.device):
                 if by_exception:
                     self._tell_peers(Fault.RAISED)  # which also ends this rank's own waits
-                drained = self._drain(overdue)
+                drained = wait_for_device(self._team.device, overdue)
                 if drained and not by_exception:
                     self._tell_peers(Fault.CLOSED)
         except (RuntimeError, Error):

@@ -106,17 +106,6 @@ struct Token {
   }
 };
 
-DEVICE void scale(Summed& segment, float factor) {
-#pragma unroll
-  for (uint4& vector : segment.vectors) {
-    float values[VECTOR_VALUES<Value>];
-    unpack<Value>(vector, values);
-#pragma unroll
-    for (float& value : values) value = __fmul_rn(value, factor);
-    vector = pack<Value>(values);
-  }
-}
-
 DEVICE void sum_segment(const CommContext& comm, const CombineCall& call, const Token& record,
                         u32 token, int segment) {
   Sum<RECEIVE_UNROLL> sum;
@@ -135,13 +124,9 @@ DEVICE void sum_segment(const CommContext& comm, const CombineCall& call, const 
     };
     sum.add_rows<false, RECEIVE_BATCH>(lanes, row_of, 1.f, segment);
   }
-#pragma unroll 1
-  for (int s = 0; s < call.shared_experts && record.route.ranks & Route::ACTIVE; ++s) {
-    Summed values;
-    const u64 row = u64(s) * call.tokens + token;
-    values.load(call.shared + row * VALUE_VECTORS, segment);
-    if (PUSH && call.shared_gates) scale(values, call.shared_gates[row]);
-    sum.add(values, 1.f);
+  if (record.route.ranks & Route::ACTIVE) {
+    const float* gates = PUSH ? call.shared_gates : nullptr;
+    sum.add_shared(call.shared, gates, call.shared_experts, call.tokens, token, segment);
   }
   sum.store(call.out + u64(token) * VALUE_VECTORS, segment);
 }
@@ -152,22 +137,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
   __shared__ int tokens_of[WORLD];
 
   u32 chunk = halves & SENDING ? claim_chunk(comm) : gridDim.x;
-  // A world of one whose sending half is over needs nothing but the rows from the previous kernel.
-  const bool alone = WORLD == 1 && !(halves & SENDING) && !call.weights;
-  if (!alone) pdl_wait();
+  pdl_wait();
   const Epoch epoch = current_epoch(comm);
   for (; chunk < gridDim.x; chunk = claim_chunk(comm)) send_chunk(comm, call.y, epoch, chunk);
-  if (!alone) pdl_launch_dependents();
+  pdl_launch_dependents();
   if (!(halves & RECEIVING)) return;
 
   Items items(call.tokens * Summed::PER_ROW, blockIdx.x, gridDim.x);
   Token next;
   next.load(comm, call, items);
   const auto fail = [&] { poison(call.out, u64(call.tokens) * VALUE_VECTORS, epoch.failed); };
-  if (alone) pdl_wait(), pdl_launch_dependents();
-  const bool arrived = alone ? all_arrived(comm, epoch.failed, 0)
-                             : wait_for_all(comm, epoch, COMBINE + EXPERT_LAYOUT, tokens_of);
-  if (!arrived) return fail();
+  if (!wait_for_all(comm, epoch, COMBINE + EXPERT_LAYOUT, tokens_of)) return fail();
   advance(comm, epoch, false);
   while (items.left()) {
     const Token record = next;

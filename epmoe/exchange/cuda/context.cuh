@@ -16,10 +16,19 @@ struct ItemCounters {
   }
 };
 
+// The first id that was out of range, for `check()` to report.
+struct BadId {
+  u64 found;
+  i64 id, token, k;
+
+  DEVICE void note(i64 bad_id, i64 its_token, i64 its_k) {
+    if (!atomicExch(&found, 1ull)) id = bad_id, token = its_token, k = its_k;
+  }
+};
+
 struct alignas(128) State {
   u64 failure;  // the first notice that ended this exchange, or 0
-  u64 bad_id_found;
-  i64 bad_id, bad_token, bad_k;
+  BadId bad_id;
   int tokens_of[MAX_RANKS];  // each source's T in the latest dispatch
   u32 claims;                // see claim_chunk
   u32 padding[13];           // to the next cache line

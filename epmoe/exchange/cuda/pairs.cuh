@@ -7,10 +7,11 @@ namespace exchange {
 struct DispatchInput {
   const uint4* x;
   const void* ids;
-  const float* weights;
+  const void* weights;
   const bool* active;
   const float* scales;
   int tokens, ids_are_wide, active_per_pair;
+  int weight_type;  // a `FloatType`; of the weights
   int keeps_own;  // every row also goes into this rank's own window, for its shared experts
 };
 

@@ -23,13 +23,15 @@ _FOLDER = Path(__file__).parent
 _LIMITS = {"MAX_RANKS": MAX_RANKS, "MAX_SIGNALS": MAX_SIGNALS}
 CommContext = declared_struct(_FOLDER / "context.cuh", "exchange::CommContext", _LIMITS)
 State = declared_struct(_FOLDER / "context.cuh", "exchange::State", _LIMITS)
+BadId = declared_struct(_FOLDER / "context.cuh", "exchange::BadId")
 DispatchInput = declared_struct(_FOLDER / "pairs.cuh", "exchange::DispatchInput")
 DispatchOutput = declared_struct(_FOLDER / "expand.cuh", "exchange::DispatchOutput")
 CombineCall = declared_struct(_FOLDER / "combine.cu", "CombineCall")
 _ARGUMENTS = {"dispatch": (DispatchInput, DispatchOutput), "combine": (CombineCall,), "gate": ()}
 
-_QUANTIZATIONS = {None: 0, "fp8": 1, "int8": 2}  # `Quantization` in quantize.cuh
-# A whole SM at 72 registers a thread, which the fp32 sums need.
+FLOAT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # `FloatType` in values.cuh
+QUANTIZATIONS = {None: 0, "fp8": 1, "int8": 2}  # `Quantization` in quantize.cuh
+# A whole SM at 72 registers a thread, which combine's fp32 accumulators need.
 _SM_THREADS = 896
 # Up to this many arriving bytes per SM, latency counts for more than bytes in flight. CTAs then
 # take half an SM, so that the next kernel is already resident in the other half.
@@ -150,7 +152,7 @@ def make_plan(config: MoEConfig, world_size: int, sms: int, profile: bool = Fals
         expand = _Half.cut(arriving if expert else 0, payload_row, sms)
 
         def dispatch(row_bytes: int, quantize: str | None) -> Launch:
-            send, kind = _Half.cut(own, row_bytes, sms), _QUANTIZATIONS[quantize]
+            send, kind = _Half.cut(own, row_bytes, sms), QUANTIZATIONS[quantize]
             return halves("dispatch", send, expand, QUANTIZE=kind, EXPERT_LAYOUT=expert)
 
         combine = halves(

@@ -69,11 +69,44 @@ template <int UNROLL> struct Sum {
     }
   }
 
-  DEVICE void store(uint4* row, int segment) const {
-    Part rounded;
+  // Of one token, from `shared` [experts, tokens, H]. With `gates` [experts, tokens], each row is
+  // scaled and rounded before it is added.
+  DEVICE void add_shared(const uint4* shared, const float* gates, int experts, int tokens,
+                         u32 token, int segment) {
+#pragma unroll 1
+    for (int s = 0; s < experts; ++s) {
+      Part part;
+      const u64 row = u64(s) * tokens + token;
+      part.load(shared + row * VALUE_VECTORS, segment);
+      if (gates) scale(part, gates[row]);
+      add(part, 1.f);
+    }
+  }
+
+  DEVICE Part rounded() const {
+    Part part;
 #pragma unroll
-    for (int u = 0; u < UNROLL; ++u) rounded.vectors[u] = pack<Value>(values[u]);
-    rounded.store(row, segment);
+    for (int u = 0; u < UNROLL; ++u) part.vectors[u] = pack<Value>(values[u]);
+    return part;
+  }
+
+  DEVICE void round() {
+    const Part part = rounded();
+    *this = {};
+    add(part, 1.f);
+  }
+
+  DEVICE void store(uint4* row, int segment) const { rounded().store(row, segment); }
+
+  static DEVICE void scale(Part& part, float factor) {
+#pragma unroll
+    for (uint4& vector : part.vectors) {
+      float terms[VECTOR_VALUES<Value>];
+      unpack<Value>(vector, terms);
+#pragma unroll
+      for (float& term : terms) term = __fmul_rn(term, factor);
+      vector = pack<Value>(terms);
+    }
   }
 };
 

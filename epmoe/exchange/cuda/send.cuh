@@ -16,7 +16,7 @@ constexpr u32 RUN = QUANTIZE == TO_INT8 ? Input::PER_ROW : 1;
 struct Item {
   int token, segment;
   Choice choice;
-  float weight;
+  u32 weight_bits;
   Input input;
 
   DEVICE void load(const DispatchInput& in, u32 item) {
@@ -24,34 +24,39 @@ struct Item {
     if (token >= in.tokens) return;
     input.load(in.x + u64(token) * INPUT_VECTORS, segment);
     choice.load(in, token, lane_id());
-    weight = in.weights && lane_id() < TOP_K ? in.weights[token * TOP_K + lane_id()] : 1.f;
+    if (in.weights && lane_id() < TOP_K)
+      weight_bits = load_float_bits(in.weights, in.weight_type, token * TOP_K + lane_id());
+  }
+
+  DEVICE float weight(const DispatchInput& in) const {
+    return in.weights && lane_id() < TOP_K ? float_of_bits(weight_bits, in.weight_type) : 1.f;
   }
 };
 
 // Every rank gets the token's ids, so that none is left with an earlier round's. The token's
 // segments divide that work.
-DEVICE void put_pairs(const CommContext& comm, const Item& item, const Destination& to, u32 ranks) {
+DEVICE void put_pairs(const CommContext& comm, const Item& item, float weight,
+                      const Destination& to, u32 ranks) {
   if (lane_id() >= PAIRS) return;
   const u32 slot = comm.rank * MAX_TOKENS + item.token, pair = slot * PAIRS + lane_id();
   for (int rank = item.segment; rank < WORLD; rank += Input::PER_ROW) {
     const bool here = to.rank == rank;
     comm.region<int>(rank, IDS_OFFSET)[pair] = !here ? -1 : EXPERT_LAYOUT ? to.local : to.expert;
-    comm.region<float>(rank, WEIGHTS_OFFSET)[pair] = here ? item.weight : 0.f;
+    comm.region<float>(rank, WEIGHTS_OFFSET)[pair] = here ? weight : 0.f;
     // The caller may write over the ids that it is shown, so combine reads its rows from here.
     if (!EXPERT_LAYOUT)
       comm.region<int>(rank, POSITIONS_OFFSET)[pair] = !lane_id() && ranks >> rank & 1 ? slot : -1;
   }
 }
 
-DEVICE void remember(const CommContext& comm, const Item& item, const Destination& to, u32 ranks) {
+DEVICE void remember(const CommContext& comm, const Item& item, float weight,
+                     const Destination& to, u32 ranks) {
   const u32 served = __ballot_sync(ALL_LANES, to.rank >= 0);
   if (to.token_active) ranks |= Route::ACTIVE;
   if (lane_id() == 0) comm.sent->routes[item.token] = {served, ranks};
-  if (lane_id() < PAIRS) comm.sent->weights[item.token][lane_id()] = item.weight;
+  if (lane_id() < PAIRS) comm.sent->weights[item.token][lane_id()] = weight;
   if (lane_id() < TOP_K && to.rank >= 0) atomicAdd(comm.expert_load + to.expert, 1ull);
-  State& state = *comm.state;
-  if (to.bad && !atomicExch(&state.bad_id_found, 1ull))
-    state.bad_id = item.choice.id, state.bad_token = item.token, state.bad_k = lane_id();
+  if (to.bad) comm.state->bad_id.note(item.choice.id, item.token, lane_id());
 }
 
 DEVICE void put_row(const CommContext& comm, const DispatchInput& in, const Item& item, u32 ranks,
@@ -91,8 +96,9 @@ DEVICE void send_rows(const CommContext& comm, const DispatchInput& in, Epoch& e
     if (QUANTIZE == TO_INT8 && item.segment == 0)
       peak = row_peak(in.x + u64(item.token) * INPUT_VECTORS);
     put_row(comm, in, item, ranks & ~skipped | in.keeps_own << comm.rank, peak);
-    put_pairs(comm, item, to, ranks);
-    if (item.segment == Input::PER_ROW - 1) remember(comm, item, to, ranks);
+    const float weight = item.weight(in);
+    put_pairs(comm, item, weight, to, ranks);
+    if (item.segment == Input::PER_ROW - 1) remember(comm, item, weight, to, ranks);
     if (++number % RUN == 0) {
       items.take(comm.state->sending);
       number = items.current * RUN;

@@ -32,8 +32,8 @@ DEVICE void advance(const CommContext& comm, const Epoch& epoch, bool dispatched
 
 // A CTA claims chunks until it is told that none is left (gridDim.x or more), and only then
 // waits. So no signal depends on a CTA that waiting ones keep off the GPU. A launch makes exactly
-// 2 * gridDim.x claims, which brings the counter back to 0. All of them precede
-// pdl_launch_dependents(), so the next launch may claim before it waits for this one.
+// 2 * gridDim.x claims, which brings the counter back to 0. Unless the launch is OPEN, all of
+// them precede pdl_launch_dependents(), so the next launch may claim before it waits for this one.
 DEVICE u32 claim_chunk(const CommContext& comm) {
   __shared__ u32 claimed;
   // Not in the first warp, which may be busy signalling.

@@ -56,7 +56,12 @@ class EagerBackend(Backend):
     _arrivals: Arrivals
 
     def __init__(
-        self, config: MoEConfig, team: Team, timeout: float, regions: dict[str, Tensor]
+        self,
+        config: MoEConfig,
+        team: Team,
+        timeout: float,
+        regions: dict[str, Tensor],
+        expert_load: Tensor,
     ) -> None:
         self.regions = regions
         self.rank_buffers = RankBuffers.of_window(regions)
@@ -75,7 +80,7 @@ class EagerBackend(Backend):
         self._homes = self._table([home for replicas in placed.replicas for home in replicas])
         local = {expert: index for index, expert in enumerate(placed.experts_of_rank[team.rank])}
         self._local_index = self._table([local.get(e, -1) for e in range(len(placed.replicas))])
-        self.expert_load = self._table([0] * config.num_experts)
+        self._expert_load = expert_load
 
     def _table(self, values: list) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=self._device)
@@ -105,7 +110,7 @@ class EagerBackend(Backend):
         ranks = ranks.masked_fill(nth_on_rank > self._capacity[ranks], -1)
         served = ranks >= 0
         self._note_bad_ids(ids, active & (ids != -1) & ~served[:, :top_k])
-        self.expert_load += experts[:, :top_k][served[:, :top_k]].bincount(
+        self._expert_load += experts[:, :top_k][served[:, :top_k]].bincount(
             minlength=config.num_experts
         )
 

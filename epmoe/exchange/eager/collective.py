@@ -24,10 +24,11 @@ class CollectiveBackend(EagerBackend):
     _returned: Tensor
     _place: Tensor  # in `_returned`, of each [token, k] or each [rank, token]
 
-    def __init__(self, config: MoEConfig, team: Team, device: torch.device, timeout: float) -> None:
+    def __init__(self, config: MoEConfig, team: Team, timeout: float, expert_load: Tensor) -> None:
+        device = team.device
         regions: dict[str, Tensor] = {}
         team.together(lambda: regions.update(_allocate_inbox(config, team.size, device)))
-        super().__init__(config, team, timeout, regions)
+        super().__init__(config, team, timeout, regions, expert_load)
         self._link = Link(team, device, timeout) if team.size > 1 else None
         self._fields = ["rows", "ids", "weights", "positions"] + ["scales"] * bool(config.quantize)
 

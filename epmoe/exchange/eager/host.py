@@ -33,12 +33,12 @@ class _Flags:
 
 
 class HostBackend(EagerBackend):
-    def __init__(self, config: MoEConfig, team: Team, timeout: float) -> None:
+    def __init__(self, config: MoEConfig, team: Team, timeout: float, expert_load: Tensor) -> None:
         layout = WindowLayout(config, team.size)
         windows = map_windows(team, layout.size)
         self._flags = [_Flags(layout, window) for window in windows]
         self._peers = [layout.views(torch.frombuffer(w, dtype=torch.uint8)) for w in windows]
-        super().__init__(config, team, timeout, self._peers[team.rank])
+        super().__init__(config, team, timeout, self._peers[team.rank], expert_load)
         self._waited = [0.0] * team.size
         self._epoch = FIRST_EPOCH - 1
         self._call = Call.COMBINE_EXPERT

@@ -16,13 +16,14 @@ Result = TypeVar("Result")
 class Team:
     """A process group, or a world of one that needs none."""
 
-    def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
+    def __init__(
+        self, group: dist.ProcessGroup | None, device: torch.device, alone: bool = False
+    ) -> None:
+        """`alone` makes a world of one even of a rank that belongs to a larger job."""
         self.device = device
-        if group is None and dist.is_initialized():
+        if group is None and dist.is_initialized() and not alone:
             group = dist.group.WORLD
-        if group is None and (
-            dist.is_torchelastic_launched() or os.environ.get("WORLD_SIZE", "1") != "1"
-        ):
+        if group is None and os.environ.get("WORLD_SIZE", "1") != "1" and not alone:
             raise ConfigError(
                 "this process is a rank of a torchrun job but has no process group: "
                 "call torch.distributed.init_process_group() first"

@@ -44,4 +44,5 @@ constexpr u32 GEMM2_SPLIT_K = JIT_GEMM2_SPLIT_K;
 constexpr int SMEM_BYTES = JIT_SMEM_BYTES;
 constexpr int SCHEDULER_WORDS = JIT_SCHEDULER_WORDS;  // at the start of `Params::counters`
 constexpr int N_SLICES = JIT_N_SLICES;  // slices of 64 weight rows in the wider GEMM, for split-K
+constexpr u32 SORTED_PAIRS = JIT_SORTED_PAIRS;  // the most that a gathering CTA sorts for itself
 constexpr int CACHED_RUNS = JIT_CACHED_RUNS;  // (source, expert) counts that a gathering CTA caches

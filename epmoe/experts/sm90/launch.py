@@ -1,16 +1,14 @@
 """Launch the Hopper kernel, `ffn.cu`, and any other that is built on `cta.cuh`."""
 
-import dataclasses
 import functools
 import math
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from epmoe import jit
 from epmoe.config import fp8_groups
-from epmoe.experts.problem import TILE_ORDERS, Problem, is_gated
+from epmoe.experts.problem import TILE_ORDERS, Problem, Weights, is_gated
 from epmoe.experts.sm90.shapes import (
     LARGE_TOKENS_A,
     SCHEDULER_WORDS,
@@ -27,11 +25,11 @@ _FOLDER = Path(__file__).parent
 _CLEAR = jit.KernelSource(_FOLDER / "clear.cu", "clear_counters", {})
 TensorMaps = jit.declared_struct(_FOLDER / "pipeline.cuh", "TensorMaps")
 Params = jit.declared_struct(_FOLDER / "pipeline.cuh", "Params")
+STRUCTS = TensorMaps, Params
 
 
 def source(shape: Shape) -> jit.KernelSource:
-    structs = TensorMaps, Params
-    return jit.KernelSource(_FOLDER / "ffn.cu", "expert_ffn", shape.constants(), structs)
+    return jit.KernelSource(_FOLDER / "ffn.cu", "expert_ffn", shape.constants(), STRUCTS)
 
 
 def example_sources(arch: str) -> list[jit.KernelSource]:
@@ -71,72 +69,83 @@ def counter_words(shape: Shape, experts: int, capacity: int) -> int:
     return SCHEDULER_WORDS + _max_m_blocks(shape, experts, capacity) * (1 + arrivals)
 
 
-def launch(
-    kernel: jit.Kernel,
-    shape: Shape,
-    problem: Problem,
-    capacity: int,
-    counters: Tensor,
-    *extra: int | bytes,
-) -> None:
-    """Leaves `counters` at zero. With empty `counts`, every expert takes all the rows of x."""
-    weights, tiling, split_k = problem.weights, shape.tiling, max(shape.splits)
-    experts, sms = weights.down.shape[0], jit.sm_count(counters.device)
-    max_m_blocks = _max_m_blocks(shape, experts, capacity)
-    intermediate = counters.new_empty((capacity, shape.intermediate), dtype=shape.operand)
-    scales = partials = None
-    if shape.format.quantize:
-        groups = fp8_groups(shape.intermediate)
-        scales = counters.new_empty((groups, capacity), dtype=torch.float32)
-    if split_k > 1:
-        slots = max_m_blocks * shape.n_slices()
-        partials = counters.new_empty((slots, split_k, tiling.block_m, 64), dtype=torch.float32)
-    maps = TensorMaps(
-        x=rows_map(problem.x, shape),
-        gate_up=weights_map(weights.gate_up, shape, is_gated(shape.activation)),
-        intermediate=rows_map(intermediate, shape),
-        down=weights_map(weights.down, shape, False),
-    )
-    params = Params(
-        counts=problem.counts.data_ptr(),
-        gate_up=weights.gate_up.data_ptr(),
-        gate_up_bias=jit.address(weights.gate_up_bias),
-        down_bias=jit.address(weights.down_bias),
-        x_scales=jit.address(problem.x_scales),
-        gate_up_scales=jit.address(weights.gate_up_scales),
-        down_scales=jit.address(weights.down_scales),
-        intermediate=intermediate.data_ptr(),
-        intermediate_scales=jit.address(scales),
-        out=problem.out.data_ptr(),
-        counters=counters.data_ptr(),
-        partials=jit.address(partials),
-        experts=experts,
-        capacity=capacity,
-        max_m_blocks=max_m_blocks,
-        group_m=_group_m(shape, sms, problem.tile_order),
-    )
-    kernel.launch(
-        max(1, sms // tiling.cluster) * tiling.cluster,
-        shape.threads(),
-        bytes(maps),
-        bytes(params),
-        *extra,
-        shared=SMEM_BYTES,
-        pdl=True,
-        cluster=tiling.cluster,
-    )
+def aligned(size: int) -> int:
+    return -(-size // 256) * 256
+
+
+class GroupedGemms:
+    """Launches of one kernel on one set of weights. It holds their addresses, not the tensors."""
+
+    def __init__(
+        self, kernel: jit.Kernel, shape: Shape, weights: Weights, tile_order: str | None = None
+    ) -> None:
+        device, tiling = weights.down.device, shape.tiling
+        self._kernel, self._shape, self._device = kernel, shape, device.index
+        self._experts, sms = weights.down.shape[0], jit.sm_count(device)
+        self._grid = max(1, sms // tiling.cluster) * tiling.cluster, shape.threads()
+        self._row_bytes = shape.intermediate * shape.operand.itemsize
+        self._scale_bytes = 4 * fp8_groups(shape.intermediate) if shape.format.quantize else 0
+        split_k = max(shape.splits)
+        self._partial_bytes = (split_k > 1) * shape.n_slices() * split_k * tiling.block_m * 64 * 4
+        down = weights_map(weights.down, shape, False)
+        self._maps = TensorMaps(
+            x=down,  # until `read_rows`: a kernel that gathers only prefetches this descriptor
+            gate_up=weights_map(weights.gate_up, shape, is_gated(shape.activation)),
+            down=down,
+        )
+        self._params = Params(
+            gate_up=weights.gate_up.data_ptr(),
+            gate_up_bias=jit.address(weights.gate_up_bias),
+            down_bias=jit.address(weights.down_bias),
+            gate_up_scales=jit.address(weights.gate_up_scales),
+            down_scales=jit.address(weights.down_scales),
+            experts=self._experts,
+            group_m=_group_m(shape, sms, tile_order),
+        )
+
+    def read_rows(self, x: int, rows: int, scales: int, counts: int, out: int) -> None:
+        """For `ffn.cu`, by address. Without `counts`, every expert takes all the rows of x."""
+        shape, params = self._shape, self._params
+        row_bytes = shape.hidden * shape.operand.itemsize
+        self._maps.x = rows_map(self._device, x, rows, row_bytes, shape.tiling.box_m)
+        params.x_scales, params.counts, params.out = scales, counts, out
+
+    def scratch_bytes(self, capacity: int) -> int:
+        """For the intermediate rows, then their scales or split-K's partial accumulators."""
+        size = aligned(capacity * self._row_bytes) + aligned(capacity * self._scale_bytes)
+        if self._partial_bytes:
+            size += _max_m_blocks(self._shape, self._experts, capacity) * self._partial_bytes
+        return size
+
+    def launch(self, capacity: int, counters: int, scratch: int, *extra: bytes) -> None:
+        """It finds the `counter_words` at `counters` zero, and leaves them so."""
+        params, tiling, row_bytes = self._params, self._shape.tiling, self._row_bytes
+        self._maps.intermediate = rows_map(self._device, scratch, capacity, row_bytes, tiling.box_m)
+        params.intermediate, params.counters, params.capacity = scratch, counters, capacity
+        params.intermediate_scales = scales = scratch + aligned(capacity * row_bytes)
+        params.partials = scales + aligned(capacity * self._scale_bytes)
+        params.max_m_blocks = _max_m_blocks(self._shape, self._experts, capacity)
+        arguments = bytes(self._maps), bytes(params), *extra
+        self._kernel.launch(
+            *self._grid, *arguments, shared=SMEM_BYTES, pdl=True, cluster=tiling.cluster
+        )
 
 
 def run(problem: Problem) -> None:
-    x, capacity = problem.x, problem.x.shape[0]
-    shape = choose_shape(problem, capacity)
+    x, scales, counts, weights = problem.x, problem.x_scales, problem.counts, problem.weights
+    capacity, options = x.shape[0], (problem.batch_invariant, problem.split_k)
+    shape = choose_shape(weights, problem.out.dtype, problem.activation, capacity, *options)
     clear, kernel = load(shape, x.device)
     if x.dtype != shape.operand:
         from epmoe.experts.triton.gemm_fp8 import quantized_rows  # imports Triton
 
         with torch.cuda.device(x.device):
-            x, scales = quantized_rows(x, problem.counts, jit.sm_count(x.device))
-        problem = dataclasses.replace(problem, x=x, x_scales=scales)
-    counters = problem.counts.new_empty(counter_words(shape, problem.counts.shape[0], capacity))
-    clear.launch(1, 256, counters.data_ptr(), counters.shape[0], pdl=True)
-    launch(kernel, shape, problem, capacity, counters)
+            x, scales = quantized_rows(x, counts, jit.sm_count(x.device))
+    gemms = GroupedGemms(kernel, shape, weights, problem.tile_order)
+    addresses = jit.address(scales), counts.data_ptr(), problem.out.data_ptr()
+    gemms.read_rows(x.data_ptr(), capacity, *addresses)
+    size, words = gemms.scratch_bytes(capacity), counter_words(shape, counts.shape[0], capacity)
+    scratch = x.new_empty(size + 4 * words, dtype=torch.uint8)
+    counters = scratch.data_ptr() + size
+    clear.launch(1, 256, counters, words, pdl=True)
+    gemms.launch(capacity, counters, scratch.data_ptr())

@@ -53,7 +53,9 @@ struct SharedControl {
   MBarrier targets_full[2], targets_empty[2];
   u64 targets[2][GATHERED ? BLOCK_M : 1];  // where each row of a GEMM 2 tile goes
   StageScales scales[SCALED ? MAX_STAGES : 1];
-  int2 runs[GATHERED ? CACHED_RUNS : 1];  // for the fused layer's `Inbox`
+  // For the fused layer's inboxes.
+  int2 runs[GATHERED ? CACHED_RUNS : 1];
+  int sorted_pairs[GATHERED ? SORTED_PAIRS : 1];
 };
 
 constexpr u32 PIPELINE_BYTES = (SMEM_BYTES - STAGING_BYTES - sizeof(SharedControl)) / 1024 * 1024;

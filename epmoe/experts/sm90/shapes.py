@@ -5,11 +5,12 @@ from typing import NamedTuple
 import torch
 
 from epmoe import jit
-from epmoe.experts.problem import Problem, is_gated
+from epmoe.experts.problem import Weights, is_gated
 from epmoe.formats import PLAIN, WeightFormat
 
 SCHEDULER_WORDS = 32  # so that the tile counter has a cache line to itself
 CACHED_RUNS = 384
+SORTED_PAIRS = 128
 SMEM_BYTES = 227 * 1024  # the most that a CTA may have
 
 
@@ -28,7 +29,8 @@ class Tiling(NamedTuple):
     gather_warps: int = 2
 
 
-# Narrow tiles keep every SM reading weights to the end; large ones keep the tensor cores fed.
+# With few rows, HBM is the bound: narrow tiles are many, so no SM idles long while the last ones
+# end. With many rows, large tiles load the fewest bytes for each FLOP.
 SMALL = Tiling(
     block_m=128,
     block_n=64,
@@ -114,24 +116,30 @@ class Shape(NamedTuple):
             "SMEM_BYTES": SMEM_BYTES,
             "SCHEDULER_WORDS": SCHEDULER_WORDS,
             "N_SLICES": self.n_slices(),
+            "SORTED_PAIRS": SORTED_PAIRS,
             "CACHED_RUNS": CACHED_RUNS,
         }
 
 
-def choose_shape(problem: Problem, capacity: int) -> Shape:
+def choose_shape(
+    weights: Weights,
+    dtype: torch.dtype,
+    activation: str,
+    capacity: int,
+    batch_invariant: bool,
+    split_k: int | None = None,
+) -> Shape:
     """The host knows only the room for rows, which is often several times their number."""
-    weights = problem.weights
     format, (experts, hidden, intermediate) = weights.format, weights.sizes
-    small = capacity // experts <= SMALL.block_m and not problem.batch_invariant
+    small = capacity // experts <= SMALL.block_m and not batch_invariant
     if format.mainloop.tokens_are_a:
         tiling = SMALL_TOKENS_A if small else LARGE_TOKENS_A
     else:
         tiling = SMALL if small else LARGE
     biased = weights.gate_up_bias is not None, weights.down_bias is not None
-    split_k = problem.split_k or 1
-    form = problem.out.dtype, hidden, intermediate, problem.activation, *biased
-    shape = Shape(*form, (split_k, split_k), tiling, format)
-    if problem.split_k or not small or not format.mainloop.splits_k:
+    form = dtype, hidden, intermediate, activation, *biased
+    shape = Shape(*form, (split_k or 1,) * 2, tiling, format)
+    if split_k or not small or not format.mainloop.splits_k:
         return shape
     # A split pays only where K is long and the tiles would leave half of the SMs idle.
     sms = jit.sm_count(weights.down.device)

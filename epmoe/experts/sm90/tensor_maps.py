@@ -41,10 +41,10 @@ def _tensor_map(
     return SCALARS["TensorMap"].from_buffer_copy(ctypes.string_at(encoded.getPtr(), 128))
 
 
-def rows_map(rows: Tensor, shape: Shape) -> Struct:
-    height, width = rows.shape[0], rows.shape[1] * rows.itemsize // 2
-    box = (64, shape.tiling.box_m)
-    return _tensor_map(rows.get_device(), rows.data_ptr(), (width, height), (width,), box)
+@functools.lru_cache(maxsize=4096)
+def rows_map(device: int, address: int, rows: int, row_bytes: int, box_m: int) -> Struct:
+    width = row_bytes // 2
+    return _tensor_map(device, address, (width, rows), (width,), (64, box_m))
 
 
 def weights_map(weights: Tensor, shape: Shape, gated: bool) -> Struct:

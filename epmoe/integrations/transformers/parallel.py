@@ -53,7 +53,7 @@ class ExpertParallel(EPImplementation):
             getattr(self._module, "config", None), "_experts_implementation", 0
         )
         arguments = ffn_arguments(self._module) if implementation == "epmoe" else None
-        exchange, agreement = self._exchanges.serving(x, experts, top_k)
+        exchange = self._exchanges.serving(x, experts, top_k)
         step = exchange.config.max_tokens
         rounds = max(1, -(-len(out) // step))
         # `expert_ffn` picks its tiles by the rows it is given, so it gets no more than can arrive.
@@ -77,7 +77,7 @@ class ExpertParallel(EPImplementation):
                     f"tokens in a CUDA graph, got {len(out)}"
                 )
             agreeing = False
-        run_rounds(exchange, run_round, rounds, agreement if agreeing else None)
+        run_rounds(exchange, run_round, rounds, agreeing)
 
     def _run_own_experts(self, got: Dispatched) -> None:
         """Another experts implementation sees each row as a token with one expert of weight 1."""

@@ -11,7 +11,6 @@ from epmoe.config import MAX_TOKENS, MoEConfig
 from epmoe.errors import ConfigError
 from epmoe.exchange import Exchange
 from epmoe.exchange.transports import TRANSPORTS
-from epmoe.layer.rounds import RoundAgreement
 
 _settings: dict[str, Any] = {}
 
@@ -41,9 +40,9 @@ class ModelExchanges:
         self._mesh = mesh
         self._options = dict(_settings)
         self._max_tokens = self._options.pop("max_tokens")
-        self.by_shape: dict[tuple[Any, ...], tuple[Exchange, RoundAgreement]] = {}
+        self.by_shape: dict[tuple[Any, ...], Exchange] = {}
 
-    def serving(self, x: Tensor, experts: int, top_k: int) -> tuple[Exchange, RoundAgreement]:
+    def serving(self, x: Tensor, experts: int, top_k: int) -> Exchange:
         shape = experts, top_k, x.shape[1], x.dtype, x.device
         if shape not in self.by_shape:
             config = MoEConfig(
@@ -56,7 +55,7 @@ class ModelExchanges:
             group = self._mesh.get_group()
             exchange = Exchange(config, group=group, device=x.device, **self._options)
             weakref.finalize(self, exchange.close).atexit = False
-            self.by_shape[shape] = exchange, RoundAgreement(exchange)
+            self.by_shape[shape] = exchange
         return self.by_shape[shape]
 
 
@@ -73,4 +72,4 @@ def exchanges_for(module: nn.Module, mesh: Any) -> ModelExchanges:
 def exchanges(model: nn.Module) -> list[Exchange]:
     """The exchanges that `model` has made so far: one, unless its layers differ in shape."""
     owners = dict.fromkeys(_of_module[part] for part in model.modules() if part in _of_module)
-    return [exchange for owner in owners for exchange, _ in owner.by_shape.values()]
+    return [exchange for owner in owners for exchange in owner.by_shape.values()]

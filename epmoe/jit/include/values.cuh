@@ -12,8 +12,28 @@ DEVICE float to_float(float value) { return value; }
 DEVICE float to_float(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
 DEVICE float to_float(fp16 value) { return fp16_to_float(value.bits); }
 
+// For an array whose type is known only at run time. Loading and converting are apart, so that
+// nothing stalls on the load before the value is needed.
+enum FloatType { FLOAT_FP32, FLOAT_BF16, FLOAT_FP16 };
+
+DEVICE u32 load_float_bits(const void* values, int type, u32 i) {
+  return type ? static_cast<const u16*>(values)[i] : static_cast<const u32*>(values)[i];
+}
+
+DEVICE float float_of_bits(u32 bits, int type) {
+  return type == FLOAT_FP16 ? fp16_to_float(bits) : __uint_as_float(type ? bits << 16 : bits);
+}
+
 template <class T> DEVICE u32 pack_pair(float low, float high) {
   return same_type<T, bf16> ? pack_bf16x2(low, high) : pack_fp16x2(low, high);
+}
+
+template <class T> DEVICE T from_float(float value) {
+  if constexpr (same_type<T, float>) {
+    return value;
+  } else {
+    return {u16(pack_pair<T>(value, 0.f))};
+  }
 }
 
 // The values in 16 bytes.

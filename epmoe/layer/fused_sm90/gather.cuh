@@ -1,8 +1,7 @@
-// The gather warps. Hopper's TMA cannot gather rows, so they fetch GEMM 1's rows from the window
-// with cp.async. Then one of them lists where GEMM 2's rows go.
+// The gather warps. Hopper's TMA cannot gather rows, so they fetch GEMM 1's rows with cp.async.
+// Then one of them lists where GEMM 2's rows go. An `Inbox` tells both; see inbox.cuh.
 #pragma once
 #include "experts/sm90/producer.cuh"
-#include "inbox.cuh"
 
 constexpr u64 X_ROW_BYTES = HIDDEN * OPERAND_BYTES;
 constexpr bool WHOLE_K_BLOCKS = HIDDEN % BLOCK_K == 0;
@@ -24,10 +23,11 @@ DEVICE bool all_are_addresses(const u8* const (&sources)[BATCH]) {
 }
 
 // Leaves the rows in the 128-byte swizzle, as TMA would.
+template <class Inbox>
 DEVICE void gather_tile(SharedStorage& s, const Params& p, PipelineState& pipe, const Inbox& inbox,
                         const Tile& tile, u32 gather_warp) {
   // Each lane looks up one of this warp's rows in every 8 passes, and shuffles hand them round.
-  const PairFinder find(inbox, tile);
+  const typename Inbox::PairFinder find(inbox, tile);
   const u32 lane = lane_id(), found_row = lane / 4 * PASS_ROWS + 4 * gather_warp + lane % 4;
   u32 found[PASSES / 8], slots[PASSES];
 #pragma unroll
@@ -37,7 +37,7 @@ DEVICE void gather_tile(SharedStorage& s, const Params& p, PipelineState& pipe, 
     slots[i] = __shfl_sync(ALL_LANES, found[i / 8], i % 8 * 4 + lane / 8);
   const u32 my_row = 4 * gather_warp + lane / 8, my_byte = lane % 8 * 16;
   const u32 swizzled = my_row * 128 + (my_byte ^ my_row % 8 * 16), rows = warp_uniform(tile.rows);
-  const u8* first_slot = inbox.port.rows();
+  const u8* first_slot = inbox.rows();
   const float* my_weight_scales = weight_scales<Gemm1>(p, tile, gather_warp);
 
 #pragma unroll 1
@@ -66,7 +66,7 @@ DEVICE void gather_tile(SharedStorage& s, const Params& p, PipelineState& pipe, 
     }
     if constexpr (SCALED) {
       StageScales& target = s.scales[pipe.stage];
-      const float* scales = inbox.port.scales() + k_block;
+      const float* scales = inbox.scales() + k_block;
       if (lane == 0) cp_async_4(target.weights + gather_warp, my_weight_scales + k_block);
 #pragma unroll
       for (u32 i = 0; i < PASSES / 8; ++i) {
@@ -78,25 +78,26 @@ DEVICE void gather_tile(SharedStorage& s, const Params& p, PipelineState& pipe, 
   }
 }
 
-// By one warp: for each of this CTA's GEMM 2 tiles, the addresses of its rows in their owners'
-// windows.
+// By one warp: for each of this CTA's GEMM 2 tiles, the addresses of its rows.
+template <class Inbox>
 DEVICE void list_targets(SharedStorage& s, const Inbox& inbox, u32 first_tile) {
   for (u32 n = 0;; ++n) {
     const Tile tile = nth_tile(s, first_tile + n);
     if (!tile.rows) return;
-    const PairFinder find(inbox, tile);
-    ExpertPort::Pair pairs[BLOCK_M / 32];
+    const typename Inbox::PairFinder find(inbox, tile);
+    typename Inbox::Pair pairs[BLOCK_M / 32];
 #pragma unroll
     for (u32 i = 0; i < BLOCK_M / 32; ++i) pairs[i] = find(32 * i + lane_id());
     s.targets_empty[n % 2].wait(n / 2 % 2 ^ 1);
 #pragma unroll
     for (u32 i = 0; i < BLOCK_M / 32; ++i)
-      s.targets[n % 2][32 * i + lane_id()] = u64(inbox.port.result_row(pairs[i]));
+      s.targets[n % 2][32 * i + lane_id()] = u64(inbox.result_row(pairs[i]));
     s.targets_full[n % 2].arrive();  // each lane for its own rows, which racecheck can follow
   }
 }
 
 // Returns the number of this CTA's GEMM 1 tiles, which all precede those of GEMM 2.
+template <class Inbox>
 DEVICE u32 gather(SharedStorage& s, const Params& p, const Inbox& inbox, u32 gather_warp,
                   PipelineState& pipe) {
   u32 n = 0;

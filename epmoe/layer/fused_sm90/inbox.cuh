@@ -3,38 +3,12 @@
 #include "exchange/cuda/port.cuh"
 #include "experts/sm90/pipeline.cuh"
 
-// The router's ids, given only on one rank, and where they are all the pairs that dispatch sends.
-// A CTA that counts them itself can start on its weights before dispatch has ended.
-struct RouterIds {
-  const u32* ids;  // unsigned, so that a masked or bad one sorts after every expert
-  u32 pairs;
-
-  // Needs no pdl_wait(): dispatch waited for the router before it let this kernel launch.
-  DEVICE u32 of_this_thread() const {
-    return threadIdx.x < pairs ? ld_relaxed_gpu(ids + threadIdx.x) : ExpertPort::EXPERTS;
-  }
-
-  // By the whole CTA. Caches the runs that dispatch is about to write.
-  DEVICE void count(SharedStorage& s, u32 id) const {
-    reinterpret_cast<u32*>(s.staging)[threadIdx.x] = id;
-    __syncthreads();
-    for (u32 expert = threadIdx.x; expert < ExpertPort::EXPERTS; expert += ExpertPort::THREADS) {
-      int2 run = {};
-#pragma unroll 4
-      for (u32 i = 0; 4 * i < pairs; ++i) {
-        const uint4 four = reinterpret_cast<const uint4*>(s.staging)[i];
-        run.x += (four.x == expert) + (four.y == expert) + (four.z == expert) + (four.w == expert);
-        run.y += (four.x < expert) + (four.y < expert) + (four.z < expert) + (four.w < expert);
-      }
-      s.runs[expert] = run;
-    }
-    __syncthreads();
-  }
-};
-
 // The pairs that have arrived. An expert's rows are its runs, in the order of the sources.
 struct Inbox {
   static constexpr bool CACHED = ExpertPort::RUNS <= CACHED_RUNS;
+  using Pair = ExpertPort::Pair;
+  struct PairFinder;
+
   ExpertPort port;
   int2* cache;
 
@@ -54,16 +28,20 @@ struct Inbox {
 
   // The expert's rows, for the tile scheduler.
   DEVICE int operator()(u32 expert) const {
-    int rows = 0;
+    int count = 0;
 #pragma unroll
-    for (u32 source = 0; source < ExpertPort::SOURCES; ++source) rows += run(source, expert).x;
-    return rows;
+    for (u32 source = 0; source < ExpertPort::SOURCES; ++source) count += run(source, expert).x;
+    return count;
   }
+
+  DEVICE const u8* rows() const { return port.rows(); }
+  DEVICE const float* scales() const { return port.scales(); }
+  DEVICE Value* result_row(const Pair& pair) const { return port.result_row(pair); }
 };
 
 // Finds the pair behind each row of a tile. Used by a whole warp, with a source's run in each lane.
 // The tile's last row stands in for those past it.
-struct PairFinder {
+struct Inbox::PairFinder {
   ExpertPort port;
   u32 row_in_expert, rows;
   int2 run;
@@ -72,7 +50,7 @@ struct PairFinder {
       : port(inbox.port), row_in_expert(tile.row_in_expert), rows(tile.rows),
         run(inbox.run(lane_id() % ExpertPort::SOURCES, tile.expert)) {}
 
-  DEVICE ExpertPort::Pair operator()(u32 row) const {
+  DEVICE Pair operator()(u32 row) const {
     u32 source = 0, place = row_in_expert + min(row, rows - 1);
 #pragma unroll
     for (u32 earlier = 0; earlier < ExpertPort::SOURCES - 1; ++earlier) {

@@ -1,0 +1,57 @@
+// Combine in a world of one: sums each token's rows, with the bits of the exchange's combine. It
+// also counts the experts' load and notes a bad id. A warp takes 512 bytes of one token.
+#include "exchange/cuda/rows.cuh"
+#include "port.cuh"
+
+constexpr bool REDUCED = JIT_REDUCED;  // that mode rounds the routed sum before it adds shared rows
+
+using namespace exchange;
+
+struct LocalCombine {
+  const uint4* y;
+  const int* pair_rows;  // each pair's row of y; if null, the pair's own number
+  const void* weights;
+  const uint4* shared;
+  const float* shared_gates;
+  uint4* out;
+  u64* expert_load;
+  BadId* bad_id;
+  int tokens, shared_experts;
+  int weight_type;  // a `FloatType`
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    local_combine(const __grid_constant__ LocalPairs pairs,
+                  const __grid_constant__ LocalCombine call) {
+  constexpr u32 SEGMENTS = Sum<1>::Part::PER_ROW;
+  const u64 item = u64(blockIdx.x) * WARPS + warp_id();
+  const u32 token = item / SEGMENTS, segment = item % SEGMENTS, pair = token * TOP_K + lane_id();
+
+  // The experts' kernel has waited for the routing, so this may come before pdl_wait().
+  const bool holds_pair = token < call.tokens && lane_id() < TOP_K;
+  const bool on = holds_pair && pairs.is_on(pair);
+  const i64 id = holds_pair ? pairs.id(pair) : -1;
+  const bool served = holds_pair && pairs.local_expert(pair) >= 0;
+  const u32 weight_bits = holds_pair ? load_float_bits(call.weights, call.weight_type, pair) : 0;
+  const u32 row = served && call.pair_rows ? call.pair_rows[pair] : pair;
+  const u32 lanes = __ballot_sync(ALL_LANES, served);
+  const bool token_is_on = __any_sync(ALL_LANES, on);
+  const float weight = float_of_bits(weight_bits, call.weight_type);
+  pdl_wait();
+  pdl_launch_dependents();
+  if (token >= call.tokens) return;
+
+  Sum<1> sum;
+  const auto row_of = [&](int k) {
+    return call.y + u64(__shfl_sync(ALL_LANES, row, k)) * VALUE_VECTORS;
+  };
+  sum.add_rows<true, 8>(lanes, row_of, weight, segment);
+  if constexpr (REDUCED) sum.round();
+  const int shared_experts = token_is_on ? call.shared_experts : 0;
+  sum.add_shared(call.shared, call.shared_gates, shared_experts, call.tokens, token, segment);
+  sum.store(call.out + u64(token) * VALUE_VECTORS, segment);
+
+  if (segment) return;
+  if (served) atomicAdd(call.expert_load + id, 1ull);
+  if (on && (id < -1 || id >= EXPERTS)) call.bad_id->note(id, token, lane_id());
+}

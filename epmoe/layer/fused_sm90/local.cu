@@ -1,0 +1,106 @@
+// Both GEMMs of a world of one. They gather their rows straight from x, and store each result as
+// the row of its pair, for the combine that follows to sum.
+//
+// Its constants are those of experts/sm90/constants.cuh. cta.cuh has its warp roles and barriers.
+#include "exchange/local/port.cuh"
+#include "experts/sm90/cta.cuh"
+#include "gather.cuh"
+
+constexpr u32 TOP_K = JIT_TOP_K;
+constexpr u32 LOCAL_EXPERTS = JIT_LOCAL_EXPERTS;
+
+static_assert(GATHERED && CLUSTER == 1 && SORTED_PAIRS <= CTA_THREADS);
+
+struct LocalRows {
+  const u8* x;  // a row for each token, quantised if the weights want that
+  const float* scales;
+  // From `group_by_expert`. If null, there are at most SORTED_PAIRS pairs, and each CTA sorts them.
+  const int* offsets;
+  const int* slots;
+  Value* results;
+};
+
+// As inbox.cuh's `Inbox`, with one source.
+struct LocalInbox {
+  static constexpr bool CACHED = LOCAL_EXPERTS <= CACHED_RUNS;
+  const LocalRows& given;
+  int2* cache;
+  const int* slots;
+
+  struct Pair {
+    u32 number;  // token * TOP_K + k
+
+    DEVICE u32 slot() const { return number / TOP_K; }
+  };
+
+  struct PairFinder {
+    const int* slots;
+    u32 rows;
+
+    // The pairs are sorted by expert, so their order is that of the rows.
+    DEVICE PairFinder(const LocalInbox& inbox, const Tile& tile)
+        : slots(inbox.slots + tile.first_row), rows(tile.rows) {}
+
+    DEVICE Pair operator()(u32 row) const { return {u32(slots[min(row, rows - 1)])}; }
+  };
+
+  DEVICE int read_count(u32 expert) const {
+    return given.offsets[expert + 1] - given.offsets[expert];
+  }
+
+  DEVICE int operator()(u32 expert) const { return CACHED ? cache[expert].x : read_count(expert); }
+  DEVICE const u8* rows() const { return given.x; }
+  DEVICE const float* scales() const { return given.scales; }
+  DEVICE Value* result_row(const Pair& pair) const {
+    return given.results + u64(pair.number) * HIDDEN;
+  }
+};
+
+// By the whole CTA, with a pair in each thread; the cached counts start at zero. A pair's place is
+// the number of pairs before it in the order (expert, pair number), so every CTA finds the same.
+DEVICE void sort_pairs(SharedStorage& s, const Params& p, const LocalPairs& pairs) {
+  u32* keys = reinterpret_cast<u32*>(s.staging);
+  const int expert = threadIdx.x < pairs.count ? pairs.local_expert(threadIdx.x) : -1;
+  const u32 key = expert < 0 ? ~0u : expert * SORTED_PAIRS + threadIdx.x;
+  if (threadIdx.x < SORTED_PAIRS) keys[threadIdx.x] = key;
+  if (expert >= 0) atomicAdd(&s.runs[expert].x, 1);
+  __syncthreads();
+  if (expert >= 0) {
+    u32 place = 0;
+#pragma unroll 4
+    for (u32 i = 0; 4 * i < pairs.count; ++i) {
+      const uint4 four = reinterpret_cast<const uint4*>(keys)[i];
+      place += (four.x < key) + (four.y < key) + (four.z < key) + (four.w < key);
+    }
+    s.sorted_pairs[place] = threadIdx.x;
+    if (place == 0) prefetch_first_weights(p, expert);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(CTA_THREADS, 1)
+    local_experts(const __grid_constant__ TensorMaps maps, const __grid_constant__ Params p,
+                  const __grid_constant__ LocalPairs pairs,
+                  const __grid_constant__ LocalRows rows) {
+  const bool sorts = LocalInbox::CACHED && !rows.offsets;
+  // With many pairs, the first experts are likely to get some.
+  if (threadIdx.x == CTA_THREADS - 1 && !sorts) prefetch_first_weights(p);
+  SharedStorage& s = prepare_cta(maps);
+  const LocalInbox inbox = {rows, s.runs, sorts ? s.sorted_pairs : rows.slots};
+  if (sorts) {
+    for (u32 i = threadIdx.x; i < LOCAL_EXPERTS; i += CTA_THREADS) s.runs[i].x = 0;
+    __syncthreads();
+  }
+  pdl_wait();
+  pdl_launch_dependents();
+  const u32 first_index = claim_tile_index(p);
+  if (sorts) {
+    sort_pairs(s, p, pairs);
+  } else if (LocalInbox::CACHED) {
+    for (u32 i = threadIdx.x; i < LOCAL_EXPERTS; i += CTA_THREADS)
+      s.runs[i].x = inbox.read_count(i);
+  }
+  __syncthreads();
+  run_cta(s, maps, p, inbox, first_index, [&](u32 gather_warp, PipelineState& pipe) {
+    return gather(s, p, inbox, gather_warp, pipe);
+  });
+}

@@ -1,0 +1,27 @@
+// The middle of a round in one launch: dispatch's wait, both GEMMs, and combine's put.
+//
+// Rows are read from the window where they arrived. Each result goes to its (token, k) slot in the
+// window of the token's owner, and the combine that follows only signals, waits and sums.
+//
+// Its constants are those of experts/sm90/constants.cuh and of the exchange's port. cta.cuh has its
+// warp roles and barriers.
+#include "experts/sm90/cta.cuh"
+#include "gather.cuh"
+#include "inbox.cuh"
+
+static_assert(GATHERED && CLUSTER == 1 && ExpertPort::THREADS == CTA_THREADS);
+
+extern "C" __global__ void __launch_bounds__(CTA_THREADS, 1)
+    fused_experts(const __grid_constant__ TensorMaps maps, const __grid_constant__ Params p,
+                  const __grid_constant__ CommContext comm) {
+  if (threadIdx.x == CTA_THREADS - 1) prefetch_first_weights(p);
+  SharedStorage& s = prepare_cta(maps);
+  const Inbox inbox = {{comm}, s.runs};
+  // A CTA whose wait fails claims no tile, so no other CTA waits for it.
+  const bool arrived = inbox.port.wait_for_dispatch(reinterpret_cast<int*>(s.staging));
+  const u32 first_index = arrived ? claim_tile_index(p) : NO_TILE;
+  inbox.cache_runs();
+  run_cta(s, maps, p, inbox, first_index, [&](u32 gather_warp, PipelineState& pipe) {
+    return gather(s, p, inbox, gather_warp, pipe);
+  });
+}
