@@ -73,7 +73,10 @@ def _time_ours(
     with exchange:
         with allocations(team) as building:
             layers = problem.layers(exchange, **layer_options)
-        window = window_bytes(problem.config, team.size) * (exchange.transport != "collective")
+        # A world of one opens no window unless told to; its calls allocate their own scratch.
+        alone = team.size == 1 and options.get("transport", "auto") == "auto"
+        has_window = not alone and exchange.transport != "collective"
+        window = window_bytes(problem.config, team.size) * has_window
         # PyTorch's allocator has counted a window that came from it.
         counted = exchange.transport != "nvshmem" and opening.kept >= window
         held = opening.kept + building.kept + (0 if counted else window)
