@@ -262,3 +262,21 @@ def test_layers_and_fp8_show_their_memory_and_error(tmp_path):
     assert (header[-4], [*map(float, row[-4:-2])]) == ("memory, MB", [2, 7])
     assert header[4:6] == ["staged", "DeepGEMM chain"] and row[4].startswith("30")
     assert fp8_row[0] == "default fp8"
+
+
+def test_an_engine_shows_wall_and_busy_time_and_a_layer_call_its_limit(tmp_path):
+    alone = CELL | {"ranks": 1, "shared_gpu": False, "floor_us": None}
+    decode = alone | {"stage": "serve", "epmoe_us": 4000, "peers_us": {"vllm": 5000}, "target": 1.1}
+    decode |= {"settings": {"epmoe": "fused", "vllm": "TritonExperts"}, "verdict": "pass"}
+    prefill = decode | {"tokens": 4096, "variant": "fp8", "verdict": "miss"}
+    prefill |= {"epmoe_busy_us": 3000, "peers_busy_us": {"vllm": 3299}}
+    call = alone | {"stage": "host_layer", "variant": "no_rounds", "peers_us": {}, "target": 160}
+    page = report(tmp_path / "out", store(tmp_path / "in", decode, prefill, call))
+    assert (tmp_path / "out/bench-1-serve.png").exists()
+    decode_row, wall_row, busy_row, _, call_row = page.rows[-5:]
+    assert decode_row[2:] == [
+        *("wall", "4,000", "5,000", "1.25", "1.10", "pass", "fused", "TritonExperts")
+    ]
+    assert (wall_row[0], wall_row[7]) == ("default fp8", "miss")
+    assert busy_row[2:6] == ["GPU busy", "3,000", "3,299", "1.09"]
+    assert call_row[:3] == ["host_layer no_rounds, default W=1 T=8", "10.0", "160.0"]

@@ -1,6 +1,7 @@
 """The figures of `epmoe bench`."""
 
 import math
+import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -19,6 +20,7 @@ STAGES = {
     "exchange_rank": "Dispatch and combine, rank layout",
     "exchange_expert": "Dispatch and combine, expert layout",
     "layer": "Whole layer",
+    "serve": "A whole step of a vLLM engine",
 }
 _PEERS = {
     "vllm": "vLLM",
@@ -44,11 +46,15 @@ def best_peer(cell: Record) -> tuple[str, float] | None:
     return peer_name(cell["stage"], peer), time
 
 
-def speed_up(cell: Record) -> float | None:
+def ratio_of(peer_time: float, own_time: float) -> float:
     """Rounded down, so that a miss never reads as its target."""
+    return math.floor(100 * peer_time / own_time + 1e-9) / 100
+
+
+def speed_up(cell: Record) -> float | None:
     if not (cell["epmoe_us"] and (best := best_peer(cell))):
         return None
-    return math.floor(100 * best[1] / cell["epmoe_us"] + 1e-9) / 100
+    return ratio_of(best[1], cell["epmoe_us"])
 
 
 def _shape(cell: Record) -> str:
@@ -106,9 +112,11 @@ def speed_figure(cells: Sequence[Record]) -> Figure | None:
     hardware = fit(", ".join(dict.fromkeys(map(hardware_of, raced))), 40)
     figure.suptitle(f"epmoe's speed over the best peer's, on {hardware}", size=13, weight="bold")
     key = "The black line is the peer, and longer is faster. W: ranks. T: tokens on each rank."
+    if any(cell["stage"] == "serve" for cell in raced):
+        key += " In an engine's decode step, T is its sequences."
     if any(cell["stage"] == "exchange_expert" for cell in raced):
         key += " The expert layout uses the reduced combine."
-    figure.supxlabel(key, size=9, color=GREY)
+    figure.supxlabel(textwrap.fill(key, 140), size=9, color=GREY)
     return figure
 
 

@@ -63,6 +63,8 @@ _BENCH = {
     "epmoe_exact_us": _optional(_TIME),
     "epmoe_staged_us": _optional(_TIME),
     "peers_us": _named(_TIME),
+    "epmoe_busy_us": _optional(_TIME),
+    "peers_busy_us": _optional(_named(_TIME)),
     "floor_us": _optional(_AMOUNT),
     "target": _optional(_AMOUNT),
     "verdict": _optional(_TEXT),

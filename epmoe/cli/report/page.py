@@ -62,7 +62,8 @@ def _bench_sections(title: str, sources: Sequence[Source]) -> Iterator[Section]:
     yield overview.show(f"{prefix}-speed", "Speed over the best peer in each cell", speed)
     for stage, name in bench_figures.STAGES.items():
         if own := [cell for cell in cells if cell["stage"] == stage]:
-            section = Section(name, nested=True, tables=[tables.raced_cells(own)])
+            table = tables.served_cells if stage == "serve" else tables.raced_cells
+            section = Section(name, nested=True, tables=[table(own)])
             description = f"{name}: latency against tokens, with the peers and the floor"
             yield section.show(f"{prefix}-{stage}", description, bench_figures.latency_figure(own))
     if rest := [cell for cell in cells if cell["stage"] not in bench_figures.STAGES]:

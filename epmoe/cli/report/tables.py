@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from epmoe.cli.report.bench_figures import peer_name, speed_up
+from epmoe.cli.report.bench_figures import peer_name, ratio_of, speed_up
 from epmoe.cli.report.drawing import number
 from epmoe.cli.report.fields import LAYER_STAGES, WHOLE_LAYER, Record
 from epmoe.cli.report.results import Source, differing_keys
@@ -131,6 +131,35 @@ def raced_cells(cells: Sequence[Record]) -> Table:
         for cell in cells
     ]
     return Table(header, rows, range(1, len(header) - 2))
+
+
+def served_cells(cells: Sequence[Record]) -> Table:
+    """A row for each cell's wall time, and another for the GPU's busy time where it has one."""
+    header = ["model", "T", "time", "epmoe", "vLLM", "ratio", "target", "verdict"]
+    rows = []
+    for cell in cells:
+        for kind, ours, peers in (
+            ("wall", cell["epmoe_us"], cell["peers_us"]),
+            ("GPU busy", cell["epmoe_busy_us"], cell["peers_busy_us"] or {}),
+        ):
+            stock, is_wall = min(peers.values(), default=None), kind == "wall"
+            if not (is_wall or ours or stock):
+                continue
+            ratio = ratio_of(stock, ours) if stock and ours else None
+            notes = [
+                cell["verdict"] or "",
+                *(cell["settings"].get(n, "") for n in ("epmoe", "vllm")),
+            ]
+            rows.append(
+                [
+                    " ".join(filter(None, (cell["model"], cell["variant"]))),
+                    str(cell["tokens"]),
+                    kind,
+                    *map(number, (ours, stock, ratio, cell["target"])),
+                    *(note * is_wall for note in notes),
+                ]
+            )
+    return Table([*header, "epmoe ran with", "vLLM ran with"], rows, range(1, 7))
 
 
 def limits(cells: Sequence[Record]) -> Table:
