@@ -32,9 +32,10 @@ def team(device):
 def test_the_standard_cells_have_targets_but_for_fp8_layers():
     assert Counter(cell.stage for cell in STANDARD) == {
         **{"route": 9, "group": 7, "exchange_rank": 6, "exchange_expert": 6, "ffn": 9},
-        **{"ffn_fp8": 9, "layer": 25, "host": 2, "compile": 2, "growth": 3},
+        **{"ffn_fp8": 9, "layer": 25, "host": 2, "host_layer": 4, "compile": 2, "growth": 3},
+        "serve": 10,
     }
-    assert all(bool(cell.target) != (cell.variant == "fp8") for cell in STANDARD)
+    assert all(bool(c.target) != ((c.stage, c.variant) == ("layer", "fp8")) for c in STANDARD)
     assert cell_table.select(STANDARD, cell_table.STAGES) == STANDARD
 
 
@@ -87,6 +88,8 @@ def test_a_pass_needs_the_ratio_to_every_peer_or_the_floor(times, problems, floo
     [
         ("host", 10, {}, "pass"),
         ("host", 10.1, {}, "miss"),
+        ("host_layer", 10, {}, "pass"),
+        ("host_layer", 10.1, {}, "miss"),
         ("growth", 99, {"time_growth": 9, "memory_growth": 10}, "pass"),
         ("growth", 1, {"time_growth": 9, "memory_growth": 11}, "miss"),
         ("growth", 1, {"time_growth": 11, "memory_growth": 9}, "miss"),

@@ -72,11 +72,16 @@ def test_every_stage_is_timed_beside_its_peers_and_its_floor(tmp_path, device):
 
 
 def test_the_costs_are_measured(tmp_path):
-    records, _ = run_bench(tmp_path, "device=cpu", "stages=[host,compile,growth]")
+    records, _ = run_bench(tmp_path, "device=cpu", "stages=[host,host_layer,compile,growth]")
     assert sorted((r["stage"], r["variant"] or "", r["ranks"]) for r in records) == [
         *(("compile", "cold", 1), ("compile", "warm", 1)),
         *(("growth", "exchange", 2), ("growth", "group", 1), ("growth", "route", 1)),
         *(("host", "", 4), ("host", "", 8)),
+        *(
+            ("host_layer", variant, ranks)
+            for variant in ("no_rounds", "rounds")
+            for ranks in (1, 8)
+        ),
     ]
     for record in records:
         assert record["epmoe_us"] > 0 and not record["problems"]
@@ -145,6 +150,8 @@ def test_ctrl_c_keeps_the_finished_cells_and_leaves_no_process(tmp_path):
         ("samples=1", "samples must be an integer from 3"),
         ("stage=route", "did you mean 'stages'"),
         ("stages=compile tokens=8", "the cells of compile are fixed"),
+        ("stages=serve tokens=9", "the cells of serve are fixed"),
+        ("stages=[route,serve] device=cpu", "the stage serve needs a GPU"),
         ("model=default model.scoring=SIGMOID", "model: scoring must be"),
         ("model=default model.top_k=200", "top_k must be"),
         ("model=default model.intermediate=12", "intermediate must be a multiple of 8, got 12"),

@@ -9,8 +9,10 @@ from epmoe.cli.settings import Model
 EXCHANGE_STAGES = ("exchange_rank", "exchange_expert")
 FFN_STAGES = ("ffn", "ffn_fp8")
 RACED_STAGES = ("route", "group", *EXCHANGE_STAGES, *FFN_STAGES, "layer")
-COST_STAGES = ("host", "compile", "growth")
-STAGES = RACED_STAGES + COST_STAGES
+COST_STAGES = ("host", "host_layer", "compile", "growth")
+DEFAULT_STAGES = RACED_STAGES + COST_STAGES
+STAGES = (*DEFAULT_STAGES, "serve")
+DECODE_SEQUENCES, PREFILL_TOKENS = (1, 8, 32, 128), 4096  # the steps of `serve`
 FLOOR_MARGIN = 1.07  # a time within this many floors meets any target
 MEMORY_SHARE = 0.5  # the most working memory of a layer, over that of the fastest peer
 MEMORY_TOKENS = 4096  # from this batch on
@@ -27,7 +29,7 @@ class Cell:
     """
 
     stage: str
-    model: Model
+    model: Model = field(hash=False)
     tokens: int
     ranks: int = 1
     variant: str | None = None
@@ -41,6 +43,10 @@ class Cell:
     @property
     def is_fp8(self) -> bool:
         return self.stage == "ffn_fp8" or self.variant == "fp8"
+
+    @property
+    def is_prefill(self) -> bool:
+        return self.stage == "serve" and self.tokens == PREFILL_TOKENS
 
 
 def _router(experts: int) -> Model:
@@ -73,12 +79,22 @@ def standard_cells(default: Model, deepseek: Model, qwen: Model) -> list[Cell]:
     return [
         *cells,
         *(Cell("host", default, 8, ranks, target=40) for ranks in (4, 8)),
+        *(Cell("host_layer", qwen, 8, ranks, "rounds", target=80) for ranks in (1, 8)),
+        *(Cell("host_layer", qwen, 8, ranks, "no_rounds", target=160) for ranks in (1, 8)),
         Cell("compile", qwen, 4096, variant="cold", target=20e6),
         Cell("compile", qwen, 4096, variant="warm", target=1e6),
         Cell("growth", wide, 40960, variant="route", target=GROWTH),
         Cell("growth", wide, 40960, variant="group", target=GROWTH),
         Cell("growth", qwen, 40960, 2, variant="exchange", target=GROWTH),
+        *_serve_cells(qwen, None, small=1.10, large=1.06),
+        *_serve_cells(qwen, "fp8", small=1.12, large=1.09),
     ]
+
+
+def _serve_cells(model: Model, variant: str | None, small: float, large: float) -> list[Cell]:
+    targets = {count: small if count <= 8 else large for count in DECODE_SEQUENCES}
+    targets[PREFILL_TOKENS] = 1.10
+    return [Cell("serve", model, tokens, 1, variant, target) for tokens, target in targets.items()]
 
 
 def select(

@@ -7,10 +7,11 @@ from functools import partial
 from epmoe import ConfigError
 from epmoe.cli import compose, launch
 from epmoe.cli.bench import records
-from epmoe.cli.bench.cells import COST_STAGES, Cell, scaled_for_cpu, select, standard_cells
+from epmoe.cli.bench.cells import RACED_STAGES, Cell, scaled_for_cpu, select, standard_cells
 from epmoe.cli.bench.contest import Outcome
 from epmoe.cli.bench.round_trip import config_for
 from epmoe.cli.bench.schedule import Machine, Schedule
+from epmoe.cli.bench.serve import stage as serve
 from epmoe.cli.bench.settings import BenchSettings
 from epmoe.cli.failure import Ending
 from epmoe.cli.folder import RunFolder
@@ -32,14 +33,17 @@ def chosen_cells(settings: BenchSettings) -> list[Cell]:
             raise ConfigError(f"intermediate must be a multiple of 8, got {model.intermediate}")
     every = standard_cells(*map(compose.load_model, ("default", "deepseek_v3", "qwen3_30b")))
     if settings.weights:
-        every = [c for c in every if c.stage != "layer" or c.is_fp8 == (settings.weights == "fp8")]
+        fp8 = settings.weights == "fp8"
+        every = [c for c in every if c.stage not in ("layer", "serve") or c.is_fp8 == fp8]
     cells = select(every, settings.stage_list, model, settings.token_list, settings.rank_list)
     if not cells:
         stages = ", ".join(settings.stage_list)
-        cause = "are fixed, and " if set(settings.stage_list) <= set(COST_STAGES) else "exist, but "
+        cause = "exist, but " if set(settings.stage_list) & set(RACED_STAGES) else "are fixed, and "
         raise ConfigError(
             f"the cells of {stages} {cause}model, tokens, ranks and weights match none"
         )
+    if any(cell.stage == "serve" for cell in cells):
+        serve.check_machine(settings)
     return cells if settings.on_gpu else [scaled_for_cpu(cell) for cell in cells]
 
 
@@ -56,7 +60,8 @@ class _Report:
             rates.pop("fp8_operations", None)
             measured = [f"{rate:.0f} GB/s {kind}" for kind, rate in rates.items()]
             measured += [f"{operations:.3g} TFLOP/s in bf16"] * bool(operations)
-            say(f"{machine.gpu or 'CPU'}: {', '.join(measured)}\n\n{records.HEADER}".rstrip())
+            heading = ": ".join(filter(None, (machine.gpu or "CPU", ", ".join(measured))))
+            say(f"{heading}\n\n{records.HEADER}".rstrip())
         shared = ranks_per_gpu(cell.processes, self._settings) > 1
         record = records.make_record(cell, outcome, machine.rates, machine.gpu, shared)
         self._folder.record(record)
@@ -94,7 +99,11 @@ def _measure(
             report.add(cell, outcome, machine)
             bar.update()
 
-        Schedule(settings, deliver).run(cells)
+        if kernels := [cell for cell in cells if cell.stage != "serve"]:
+            Schedule(settings, deliver).run(kernels)
+        if served := [cell for cell in cells if cell.stage == "serve"]:
+            assert folder.path is not None
+            serve.measure_serving(served, settings, folder.path.absolute(), deliver)
     say()
     if any(record["shared_gpu"] for record in report.records):
         say(_SHARED)

@@ -1,4 +1,4 @@
-"""The stages `host`, `compile` and `growth`, which hold epmoe to limits instead of peers."""
+"""The stages `host`, `host_layer`, `compile` and `growth`, which have limits instead of peers."""
 
 import time
 from typing import Any
@@ -7,9 +7,10 @@ import torch
 
 from epmoe import Exchange, expert_ffn, reference, route, window_bytes
 from epmoe.cli.bench.cells import GROWTH, Cell
-from epmoe.cli.bench.checking import require_close_rows
+from epmoe.cli.bench.checking import poisoned_allocations, require_close_rows
 from epmoe.cli.bench.contest import OURS, Contest
 from epmoe.cli.bench.exchange import Ours
+from epmoe.cli.bench.layer_problem import LayerProblem
 from epmoe.cli.bench.memory import allocations
 from epmoe.cli.bench.round_trip import ExchangeProblem, config_for
 from epmoe.cli.bench.routing import PROBLEMS
@@ -36,6 +37,32 @@ def measure_host(cell: Cell, contest: Contest, seed: int, **options: Any) -> Non
             samples.append(1e6 * (time.perf_counter() - start) / rounds)
         exchange.check()
         contest.enter(OURS, Timing.of_slowest_rank(samples, team), exchange.transport)
+
+
+def measure_host_layer(cell: Cell, contest: Contest, seed: int, **options: Any) -> None:
+    """The host's time for an eager layer call, with its router and any wait for other hosts."""
+    team = contest.team
+    problem = LayerProblem(cell.model, cell.tokens, team, seed)
+    x, calls, samples = problem.x[0], _EAGER_ROUNDS if team.on_gpu else 2, []
+    rounds = 1 if cell.variant == "rounds" else None
+    with Exchange(problem.config, device=team.device, **options) as exchange:
+        layer = problem.layers(exchange)[0]
+        team.barrier()
+        with poisoned_allocations():
+            out = layer(x, rounds=rounds)
+        team.barrier()
+        problem.verify(out)
+        for _ in range(contest.samples):
+            team.barrier()
+            layer(x, rounds=rounds)  # ranks leave a barrier apart, which is no cost of the layer
+            start = time.perf_counter()
+            for _ in range(calls):
+                out = layer(x, rounds=rounds)
+            samples.append(1e6 * (time.perf_counter() - start) / calls)
+        exchange.check()
+        problem.verify(out)
+        setting = f"{'fused' if layer.fused else 'staged'}, {exchange.transport}"
+        contest.enter(OURS, Timing.of_slowest_rank(samples, team), setting)
 
 
 def measure_start(cell: Cell, contest: Contest, seed: int) -> None:

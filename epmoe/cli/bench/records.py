@@ -6,11 +6,12 @@ from typing import Any
 
 from epmoe.cli.bench.ceilings import floor_us
 from epmoe.cli.bench.cells import (
+    COST_STAGES,
     ERROR_MARGIN,
     FLOOR_MARGIN,
     MEMORY_SHARE,
     MEMORY_TOKENS,
-    RACED_STAGES,
+    PREFILL_TOKENS,
     Cell,
 )
 from epmoe.cli.bench.contest import OURS, Outcome
@@ -18,7 +19,7 @@ from epmoe.cli.bench.exchange import OURS_EXACT
 from epmoe.cli.bench.layer import OURS_STAGED
 
 Record = dict[str, Any]
-_ROW = "{:<16}{:<13}{:>2}{:>6}{:>10}  {:<17}{:>9}{:>9}{:>7}{:>9}  {}"
+_ROW = "{:<21}{:<13}{:>2}{:>6}{:>10}  {:<17}{:>9}{:>9}{:>7}{:>9}  {}"
 HEADER = _ROW.format(
     *("stage", "model", "W", "T", "epmoe us", "best peer", "us", "floor", "ratio", "target", "")
 )
@@ -78,6 +79,11 @@ def _error_ratio(record: Record) -> float | None:
     return float(ours / min(peers.values())) if ours and peers else None
 
 
+def _busy_ratio(record: Record) -> float | None:
+    ours, peers = record.get("epmoe_busy_us"), record.get("peers_busy_us")
+    return float(min(peers.values()) / ours) if ours and peers else None
+
+
 def _limits(record: Record) -> list[tuple[float | None, float]]:
     """What a cell must keep to besides its time: each figure, and the most that it may be."""
     if record["stage"] == "ffn_fp8":
@@ -96,7 +102,7 @@ def verdict(record: Record) -> str | None:
         return None
     if record["stage"] == "growth":
         return "pass" if max(record["time_growth"], record["memory_growth"]) <= target else "miss"
-    if record["stage"] not in RACED_STAGES:
+    if record["stage"] in COST_STAGES:
         return "pass" if ours <= target else "miss"
     limits = _limits(record)
     if any(figure is not None and figure > most for figure, most in limits):
@@ -105,6 +111,11 @@ def verdict(record: Record) -> str | None:
         return "unknown" if any(figure is None for figure, _ in limits) else "pass"
     if record["ratio"] is not None and record["ratio"] < target:
         return "miss"
+    if record["stage"] == "serve":
+        if (busy := _busy_ratio(record)) is not None and busy < target:
+            return "miss"
+        if problems or (busy is None and record["tokens"] == PREFILL_TOKENS):
+            return "unknown"  # a back end that failed might have been stock's fastest
     untimed = {name.partition(" ")[0] for name in problems} - set(record["peers_us"])
     return "unknown" if untimed or record["ratio"] is None else "pass"
 
@@ -125,6 +136,8 @@ def table_row(record: Record) -> str:
         notes.append(f"exact {_number(record['epmoe_exact_us'])}")
     if record.get("epmoe_staged_us"):
         notes.append(f"staged {_number(record['epmoe_staged_us'])}")
+    if busy := _busy_ratio(record):
+        notes.append(f"busy x{math.floor(100 * busy) / 100:.2f}")
     for name, share in (("memory", _memory_share(record)), ("error", _error_ratio(record))):
         if share:  # rounded up, so that a miss never reads as its limit
             notes.append(f"{name} x{math.ceil(100 * share - 1e-9) / 100:.2f}")

@@ -5,7 +5,7 @@ from typing import Any
 
 from epmoe import ConfigError
 from epmoe.checks import whole_number
-from epmoe.cli.bench.cells import STAGES
+from epmoe.cli.bench.cells import DEFAULT_STAGES, STAGES
 from epmoe.cli.settings import Common, Model, one_of
 from epmoe.config import MAX_RANKS, MAX_TOKENS
 
@@ -41,7 +41,7 @@ class BenchSettings(Common):
 
     @property
     def stage_list(self) -> list[str]:
-        return _listed("stages", self.stages) or list(STAGES)
+        return _listed("stages", self.stages) or list(DEFAULT_STAGES)
 
     @property
     def token_list(self) -> list[int]:

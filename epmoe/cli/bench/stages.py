@@ -28,6 +28,11 @@ _COMBINES = {
     "host": ["exact"],
     "growth": ["exact"],
 }
+_COSTS = {
+    "host": costs.measure_host,
+    "host_layer": costs.measure_host_layer,
+    "growth": costs.measure_growth,
+}
 
 
 def is_exchange(cell: Cell) -> bool:
@@ -58,8 +63,7 @@ def measure(cell: Cell, contest: Contest, settings: Common) -> None:
     elif cell.stage == "compile":
         contest.attempt(OURS, partial(costs.measure_start, cell, contest, seed))
     else:
-        action = costs.measure_host if cell.stage == "host" else costs.measure_growth
-        contest.attempt(OURS, partial(action, cell, contest, seed, **options))
+        contest.attempt(OURS, partial(_COSTS[cell.stage], cell, contest, seed, **options))
 
 
 def compile_ahead(cells: Sequence[Cell], team: Team, settings: Common) -> None:

@@ -27,10 +27,13 @@ class Timing:
     high: float
 
     @classmethod
-    def of_slowest_rank(cls, samples: Sequence[float], team: Team) -> "Timing":
+    def of(cls, samples: Sequence[float]) -> "Timing":
         deciles = statistics.quantiles(samples, n=10, method="inclusive")
-        own = cls(statistics.median(samples), deciles[0], deciles[-1])
-        return max(team.gather(own), key=lambda timing: timing.median)
+        return cls(statistics.median(samples), deciles[0], deciles[-1])
+
+    @classmethod
+    def of_slowest_rank(cls, samples: Sequence[float], team: Team) -> "Timing":
+        return max(team.gather(cls.of(samples)), key=lambda timing: timing.median)
 
 
 def _cache_bytes(device: torch.device) -> int:
