@@ -1,6 +1,6 @@
 """Importing this registers "epmoe" with transformers, under two independent switches.
 
-`experts_implementation="epmoe"` runs a rank's experts with `expert_ffn`, and
+`experts_implementation="epmoe"` runs a rank's experts with a `MoELayer`, and
 `DistributedConfig(ep_implementation="epmoe")` moves tokens between ranks with an `Exchange`.
 """
 
@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from epmoe.errors import ConfigError
 
 try:
+    from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
     from transformers.integrations.moe import ExpertsInterface
 except ImportError as error:
     raise ConfigError(
@@ -21,6 +22,7 @@ from epmoe.integrations.transformers.sharing import configure, exchanges
 __all__ = ["configure", "exchanges"]
 
 ExpertsInterface.register("epmoe", experts_forward)
+FP8ExpertsInterface.register("epmoe", experts_forward)
 
 _HAS_EXPERT_PARALLEL = find_spec("transformers.distributed.expert_parallel") is not None
 if _HAS_EXPERT_PARALLEL:

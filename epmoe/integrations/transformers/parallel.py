@@ -1,16 +1,17 @@
-"""The expert-parallel implementation: dispatch, this rank's experts, combine."""
+"""The expert-parallel implementation: a layer on the exchange that the model shares."""
 
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 from transformers.distributed.expert_parallel import EPImplementation
 
 from epmoe.errors import InputError
-from epmoe.exchange import Dispatched
-from epmoe.experts import expert_ffn
+from epmoe.exchange import Exchange
 from epmoe.integrations.transformers.experts import without_gradient
+from epmoe.integrations.transformers.layer import BorrowingLayer, announce, quantization
 from epmoe.integrations.transformers.sharing import exchanges_for
 from epmoe.integrations.transformers.weights import ffn_arguments
 from epmoe.layer.rounds import run_rounds
@@ -25,6 +26,8 @@ class ExpertParallel(EPImplementation):
         super().__init__(experts, ep_mesh, tp_mesh)
         self._module = experts
         self._exchanges = exchanges_for(experts, ep_mesh)
+        self._layer = BorrowingLayer()
+        self._announced: str | None = None
 
     @torch.compiler.disable
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -38,50 +41,55 @@ class ExpertParallel(EPImplementation):
         share = -(-len(x) // ranks)
         first = self.tp_mesh.get_local_rank() * share
         mine = slice(first, first + share)
-        out = x.new_empty(share, x.shape[1])
-        self._run_rounds(x[mine], ids[mine], weights[mine].float(), out)
+        out = self._serve_share(x[mine], ids[mine], weights[mine], share)
         if ranks == 1:
             return out
+        if len(out) < share:
+            out = F.pad(out, (0, 0, 0, share - len(out)))
         whole = x.new_empty(ranks, *out.shape)
         dist.all_gather(list(whole), out, self.tp_mesh.get_group())
         return whole.flatten(0, 1)[: len(x)]
 
-    def _run_rounds(self, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor) -> None:
-        """`out` has the rows of the group's largest share, which may be more than `x` has."""
-        experts, top_k = self.num_local_experts * self.ep_mesh.size(), ids.shape[1]
-        implementation = getattr(
-            getattr(self._module, "config", None), "_experts_implementation", 0
-        )
-        arguments = ffn_arguments(self._module) if implementation == "epmoe" else None
-        exchange = self._exchanges.serving(x, experts, top_k)
+    def _serve_share(self, x: Tensor, ids: Tensor, weights: Tensor, share: int) -> Tensor:
+        """`share` is the largest in the tensor-parallel group, and may be more than `x` has."""
+        module, experts = self._module, self.num_local_experts * self.ep_mesh.size()
+        implementation = getattr(getattr(module, "config", None), "_experts_implementation", None)
+        arguments = ffn_arguments(module) if implementation == "epmoe" else None
+        quantize = None if arguments is None else quantization(arguments)
+        exchange = self._exchanges.serving(x, experts, ids.shape[1], quantize)
         step = exchange.config.max_tokens
-        rounds = max(1, -(-len(out) // step))
-        # `expert_ffn` picks its tiles by the rows it is given, so it gets no more than can arrive.
-        most_rows = len(out) * exchange.world_size * top_k if self.shares_batch else None
-
-        def run_round(index: int) -> None:
-            part = slice(index * step, (index + 1) * step)
-            got = exchange.dispatch(x[part], ids[part], weights[part])
-            if arguments is None:
-                self._run_own_experts(got)
-            else:
-                rows = got.expand_x[:most_rows]
-                expert_ffn(rows, got.expert_token_nums, out=rows, **arguments)
-            exchange.combine(got.expand_x, got, out=out[: len(x)][part])
-
-        agreeing = not self.shares_batch
-        if agreeing and x.is_cuda and torch.cuda.is_current_stream_capturing():
+        rounds, agree = max(1, -(-share // step)), not self.shares_batch
+        if agree and x.is_cuda and torch.cuda.is_current_stream_capturing():
             if rounds > 1:
                 raise InputError(
                     f"ranks with batches of their own can capture at most max_tokens={step} "
-                    f"tokens in a CUDA graph, got {len(out)}"
+                    f"tokens in a CUDA graph, got {share}"
                 )
-            agreeing = False
-        run_rounds(exchange, run_round, rounds, agreeing)
+            agree = False
+        if arguments is not None:
+            known = None if agree else rounds
+            return self._layer.run(module, exchange, arguments, x, ids, weights, known)
 
-    def _run_own_experts(self, got: Dispatched) -> None:
+        path = f"dispatch and combine around experts_implementation={implementation!r}"
+        if path != self._announced:
+            announce(module, exchange, path)
+            self._announced = path
+        out = x.new_empty(x.shape)
+
+        def run_round(index: int) -> None:
+            part = slice(index * step, (index + 1) * step)
+            self._round_of_own_experts(exchange, x[part], ids[part], weights[part], out[part])
+
+        run_rounds(exchange, run_round, rounds, agree)
+        return out
+
+    def _round_of_own_experts(
+        self, exchange: Exchange, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor
+    ) -> None:
         """Another experts implementation sees each row as a token with one expert of weight 1."""
-        ids = torch.repeat_interleave(got.expert_token_nums.long())[:, None]
-        if len(ids):
-            rows = got.expand_x[: len(ids)]
-            rows.copy_(self.experts_forward(rows, ids, rows.new_ones(ids.shape)))
+        got = exchange.dispatch(x, ids, weights.float())
+        local = torch.repeat_interleave(got.expert_token_nums.long())[:, None]
+        if len(local):
+            rows = got.expand_x[: len(local)]
+            rows.copy_(self.experts_forward(rows, local, rows.new_ones(local.shape)))
+        exchange.combine(got.expand_x, got, out=out)

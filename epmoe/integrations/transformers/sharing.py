@@ -42,8 +42,8 @@ class ModelExchanges:
         self._max_tokens = self._options.pop("max_tokens")
         self.by_shape: dict[tuple[Any, ...], Exchange] = {}
 
-    def serving(self, x: Tensor, experts: int, top_k: int) -> Exchange:
-        shape = experts, top_k, x.shape[1], x.dtype, x.device
+    def serving(self, x: Tensor, experts: int, top_k: int, quantize: str | None) -> Exchange:
+        shape = experts, top_k, x.shape[1], x.dtype, x.device, quantize
         if shape not in self.by_shape:
             config = MoEConfig(
                 num_experts=experts,
@@ -51,6 +51,7 @@ class ModelExchanges:
                 hidden=x.shape[1],
                 max_tokens=self._max_tokens,
                 dtype=x.dtype,
+                quantize=quantize,
             )
             group = self._mesh.get_group()
             exchange = Exchange(config, group=group, device=x.device, **self._options)
