@@ -13,6 +13,7 @@ from epmoe.checks import ID_DTYPES, check_dense, check_flag, check_tensor, dense
 from epmoe.config import FLOAT_DTYPES, MoEConfig, payload_dtype, scales_per_row
 from epmoe.errors import ConfigError, InputError
 from epmoe.exchange.backend import Backend, ExpertBuffers
+from epmoe.exchange.cuda.port import ExpertPort
 from epmoe.exchange.local.port import LocalPort
 from epmoe.exchange.results import Dispatched, Pending
 from epmoe.exchange.rounds import open_agreement
@@ -96,7 +97,9 @@ class Exchange:
             )
         # A layer in a world of one needs no window, so there the first dispatch opens it.
         self._open = None if team.size == 1 and transport == "auto" else self._open_backend()
-        self._local: LocalPort | None = None  # made for the first layer of a world of one
+        # For layers, each made on first use: see port.py.
+        self._local: LocalPort | None = None
+        self._port: ExpertPort | None = None
         self._agreement = (
             open_agreement(team, self.transport, self._timeout) if team.size > 1 else None
         )
@@ -243,7 +246,7 @@ class Exchange:
 
     def _close(self, by_exception: bool) -> None:
         backend, self._open, self._closed = self._open, None, True
-        self._expert_buffers = self._round = self._agreement = None
+        self._expert_buffers = self._round = self._agreement = self._port = None
         if backend is not None:
             backend.close(by_exception)
 

@@ -4,19 +4,19 @@ Its kernels see cuda/port.cuh among several ranks, and local/port.cuh in a world
 """
 
 import torch
-from torch import Tensor
 
 from epmoe import jit
 from epmoe.config import MoEConfig
 from epmoe.errors import InputError
 from epmoe.exchange.cuda import CudaBackend
-from epmoe.exchange.cuda.plan import CommContext, window_constants
+from epmoe.exchange.cuda.plan import CommContext, Routing, window_constants
+from epmoe.exchange.cuda.port import ExpertPort
 from epmoe.exchange.exchange import Exchange
 from epmoe.exchange.local.cpu import CpuPort
 from epmoe.exchange.local.cuda import CudaPort, LocalPairs
 from epmoe.exchange.local.port import LocalPort
 
-__all__ = ["CommContext", "CpuPort", "CudaPort", "ExpertPort", "LocalPairs", "LocalPort"]
+__all__ = ["CommContext", "CpuPort", "CudaPort", "ExpertPort", "LocalPairs", "LocalPort", "Routing"]
 
 _ABANDONED = "an exception ended a fused layer in mid-round: close this exchange"
 
@@ -53,47 +53,29 @@ def begin_local_round(exchange: Exchange) -> LocalPort:
     return port
 
 
-def port_constants(config: MoEConfig, world: int, threads: int, profile: bool) -> jit.Constants:
-    """Of a kernel that includes port.cuh."""
-    return window_constants(config, world, threads, profile)
-
-
-class ExpertPort:
-    """A round in which an experts' kernel is dispatch's receiving half and combine's put.
-
-    The calls are `send`, then that kernel after `admit_experts` (or else `skip_experts`), then
-    `sum`. Tensors are dense and checked.
-    """
-
-    def __init__(self, exchange: Exchange) -> None:
-        backend = exchange._backend
+def begin_round(exchange: Exchange) -> ExpertPort:
+    """Of a fused layer among several ranks. Every other call is refused until `end_round`."""
+    backend = exchange._ready_backend()
+    if exchange._port is None:
         assert isinstance(backend, CudaBackend)
-        self._exchange, self._backend = exchange, backend
-        self.profile = exchange._profile
-        self.comm = backend.comm  # a packed `CommContext`
+        exchange._port = ExpertPort(backend)
+    exchange._round, exchange._half_done = None, _ABANDONED
+    return exchange._port
 
-    def send(
-        self, x: Tensor, ids: Tensor, weights: Tensor, active: Tensor | None, keep_own: bool
-    ) -> None:
-        """With `keep_own`, every row also goes where `own_rows` finds it."""
-        exchange = self._exchange
-        exchange._ready_backend()
-        exchange._round, exchange._half_done = None, _ABANDONED
-        self._backend.send_to_experts(x, ids, weights, active, keep_own)
 
-    def own_rows(self) -> tuple[int, int]:
-        """The addresses of this rank's tokens as dispatch quantised them, and of their scales."""
-        regions, rank = self._backend.regions, self._exchange.rank
-        return regions["rows"][rank].data_ptr(), regions["scales"][rank].data_ptr()
+def skip_experts(exchange: Exchange) -> None:
+    """In place of the experts' kernel, on a rank that holds no expert."""
+    exchange._backend.receive_dispatch(exchange._buffers("expert"))
 
-    def admit_experts(self) -> None:
-        self._backend.admit_experts()
 
-    def skip_experts(self) -> None:
-        """On a rank that holds no expert."""
-        self._backend.receive_dispatch(self._exchange._buffers("expert"))
+def end_round(exchange: Exchange) -> None:
+    exchange._half_done = None
 
-    def sum(self, out: Tensor, shared: Tensor | None, gates: Tensor | None) -> None:
-        """Combine. `shared` [S, T, H] is added last, scaled by `gates` [S, T]."""
-        self._backend.sum_from_experts(out, shared, gates)
-        self._exchange._half_done = None
+
+def is_profiled(exchange: Exchange) -> bool:
+    return exchange._profile
+
+
+def port_constants(config: MoEConfig, world: int, threads: int, profile: bool) -> jit.Constants:
+    """Of a kernel that includes cuda/port.cuh."""
+    return window_constants(config, world, threads, profile)

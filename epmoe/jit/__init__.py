@@ -10,6 +10,7 @@ from epmoe.jit.compiler import (
 )
 from epmoe.jit.launcher import (
     Kernel,
+    Launch,
     address,
     architecture,
     checked,
@@ -25,6 +26,7 @@ __all__ = [
     "Constants",
     "Kernel",
     "KernelSource",
+    "Launch",
     "address",
     "architecture",
     "cache_folder",

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from epmoe.errors import ConfigError, Error
-from epmoe.jit.structs import SCALARS, Struct, layout_assertions
+from epmoe.jit.structs import SCALARS, Struct, layout_assertions, structure
 
 INCLUDE = Path(__file__).parent / "include"
 _PACKAGE = Path(__file__).parents[1]
@@ -44,15 +44,15 @@ class KernelSource:
         lines += [line for struct in self.structs for line in layout_assertions(struct)]
         return "\n".join(lines)
 
-    def parameters(self) -> list[str]:
-        """A `struct` format for each parameter in the kernel's signature."""
+    def parameters(self) -> Struct:
+        """A structure with a field for each parameter in the kernel's signature."""
         (signature,) = re.findall(rf"\s{self.entry}\(([^)]*)\) {{", self.path.read_text())
-        formats = {name: kind._type_ for name, kind in SCALARS.items()}
-        formats |= {s.__name__.rpartition("::")[2]: f"{ctypes.sizeof(s)}s" for s in self.structs}
-        return [
-            "P" if "*" in parameter else formats[parameter.split()[-2]]
-            for parameter in signature.split(",")
+        kinds = SCALARS | {struct.__name__.rpartition("::")[2]: struct for struct in self.structs}
+        words = [parameter.split() for parameter in signature.split(",")]
+        fields = [
+            (name, ctypes.c_void_p if "*" in kind else kinds[kind]) for *_, kind, name in words
         ]
+        return structure(self.entry, fields)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

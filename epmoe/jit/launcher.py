@@ -3,10 +3,9 @@
 import contextlib
 import ctypes
 import functools
-import itertools
 import struct
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -75,96 +74,95 @@ def _launch_function() -> Any:
     return ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
 
 
-# CUlaunchConfig, in two parts: grid, block and shared memory; stream and attributes.
-_SHAPE = struct.Struct("7I0P")
-_QUEUE = "2PI0P"
+class _LaunchConfig(ctypes.Structure):
+    """CUlaunchConfig."""
+
+    _fields_ = [
+        *((name, ctypes.c_uint) for name in ("ctas", "y", "z", "threads", "ty", "tz", "shared")),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.c_void_p),
+        ("attribute_count", ctypes.c_uint),
+    ]
+
+
 # CUlaunchAttribute: an id and up to 64 bytes of value.
 _ATTRIBUTE = struct.Struct("I4x3I52x")
 _CLUSTER_DIMENSION, _PROGRAMMATIC_LAUNCH = 4, 6
 
-Launcher = Callable[..., None]
-
 
 class Kernel:
-    """A kernel loaded on one device.
-
-    A launch packs its settings and arguments into a reused buffer and calls the driver on it.
-    Building the bindings' objects instead costs the host more than a small exchange takes.
-    """
+    """A kernel loaded on one device."""
 
     def __init__(self, source: KernelSource, cubin: bytes, device: torch.device) -> None:
         cuda = driver()
-        self.name = source.entry
-        self._parameters = source.parameters()
-        self._index = device.index
-        self._has_pdl = torch.cuda.get_device_capability(device) >= (9, 0)
-        with primary_context(self._index):
+        self.name, self.parameters, self.index = source.entry, source.parameters(), device.index
+        self.has_pdl = torch.cuda.get_device_capability(device) >= (9, 0)
+        with primary_context(self.index):
             module = checked(cuda.cuModuleLoadData(cubin), f"load {source.path.name}")
-            self._function = checked(
+            self.function = checked(
                 cuda.cuModuleGetFunction(module, self.name.encode()), f"find {self.name}"
             )
         self._shared_limit = 0
-        self._bound = functools.lru_cache(maxsize=256)(self.bind)
+        self._launch: Launch | None = None
         self._lock = threading.Lock()
 
-    def _allow_shared(self, size: int) -> None:
-        limit = driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        with primary_context(self._index):
-            result = driver().cuFuncSetAttribute(self._function, limit, size)
-        checked(result, f"give {self.name} {size} bytes of shared memory")
-        self._shared_limit = size
+    def allow_shared(self, size: int) -> None:
+        if size > self._shared_limit:
+            limit = driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            with primary_context(self.index):
+                result = driver().cuFuncSetAttribute(self.function, limit, size)
+            checked(result, f"give {self.name} {size} bytes of shared memory")
+            self._shared_limit = size
 
-    def bind(self, ctas: int, threads: int, shared: int = 0, cluster: int = 1) -> Launcher:
-        """`launch` for one grid, as a function of (pdl, *arguments). Not thread-safe."""
-        if shared > self._shared_limit:
-            self._allow_shared(shared)
-        # "0P" aligns the next parameter to 8 bytes.
-        formats = [_QUEUE, *(f"{parameter}0P" for parameter in self._parameters)]
-        offsets = list(itertools.accumulate(map(struct.calcsize, formats), initial=_SHAPE.size))
-        buffer = ctypes.create_string_buffer(offsets[-1] + 2 * _ATTRIBUTE.size)
-        start = ctypes.addressof(buffer)
-        _SHAPE.pack_into(buffer, 0, ctas, 1, 1, threads, 1, 1, shared)
-        # The driver reads as many attributes as it is told to, so PDL's comes last.
-        settings = [(_CLUSTER_DIMENSION, cluster, 1, 1)] if cluster > 1 else []
-        counts = (len(settings), len(settings) + self._has_pdl)
-        for i, setting in enumerate([*settings, (_PROGRAMMATIC_LAUNCH, 1, 0, 0)]):
-            _ATTRIBUTE.pack_into(buffer, offsets[-1] + i * _ATTRIBUTE.size, *setting)
-        attributes = start + offsets[-1]
-        pointers = (ctypes.c_void_p * len(self._parameters))(*(start + at for at in offsets[1:-1]))
-        pack = functools.partial(struct.Struct("".join(formats)).pack_into, buffer, _SHAPE.size)
-        function = ctypes.c_void_p(int(self._function))
-        call = functools.partial(_launch_function(), buffer, function, pointers, None)
-        index = self._index
-        current_stream, current_device = (
-            torch._C._cuda_getCurrentRawStream,
-            torch._C._cuda_getDevice,
+    def launch(self, ctas: int, threads: int, *arguments: Any) -> None:
+        """A `Launch` for a caller that keeps none. Any thread may make it."""
+        with self._lock:
+            launch = self._launch = self._launch or Launch(self, ctas, threads)
+            launch.config.ctas, launch.config.threads = ctas, threads
+            launch.args.__init__(*arguments)
+            launch()
+
+
+class Launch:
+    """A kernel's grid and arguments, kept where the driver reads them. It is not thread-safe.
+
+    Change what differs in `config` and `args`, where pointers are ints, and call it. That is
+    several times cheaper than building the bindings' objects. It asks for PDL wherever the GPU has
+    it, so the kernel must call `pdl_wait()`. `shared` is dynamic shared memory, in bytes.
+    """
+
+    def __init__(
+        self, kernel: Kernel, ctas: int, threads: int, shared: int = 0, cluster: int = 1
+    ) -> None:
+        kernel.allow_shared(shared)
+        settings = [(_CLUSTER_DIMENSION, cluster, 1, 1)] * (cluster > 1)
+        settings += [(_PROGRAMMATIC_LAUNCH, 1, 0, 0)] * kernel.has_pdl
+        attributes = b"".join(_ATTRIBUTE.pack(*setting) for setting in settings)
+        self._kernel, self._attributes = kernel, ctypes.create_string_buffer(attributes)
+        queue = None, ctypes.addressof(self._attributes), len(settings)
+        self.config = _LaunchConfig(ctas, 1, 1, threads, 1, 1, shared, *queue)
+        self.args = (kind := kernel.parameters)()
+        start = ctypes.addressof(self.args)
+        places = [start + getattr(kind, name).offset for name, _ in kind._fields_]
+        self._call = functools.partial(
+            _launch_function(),
+            ctypes.byref(self.config),
+            ctypes.c_void_p(int(kernel.function)),
+            (ctypes.c_void_p * len(places))(*places),
+            None,
         )
 
-        def launch(pdl: bool, *arguments: int | float | bytes) -> None:
-            pack(current_stream(index), attributes, counts[pdl], *arguments)
-            # A first try fails where the thread has no context yet.
-            if current_device() != index or call():
-                with primary_context(self._index):
-                    checked((driver().CUresult(call()),), f"launch {self.name}")
-
-        return launch
-
-    def launch(
-        self,
-        ctas: int,
-        threads: int,
-        *arguments: int | float | bytes,
-        shared: int = 0,
-        pdl: bool = False,
-        cluster: int = 1,
-    ) -> None:
-        """Queue the kernel. Pointers are ints; `shared` is dynamic shared memory, in bytes.
-
-        `pdl` asks for programmatic dependent launch, where the GPU has it: the kernel may
-        start before the previous one ends, so it must call `pdl_wait()`.
-        """
-        with self._lock:
-            self._bound(ctas, threads, shared, cluster)(pdl, *arguments)
+    def __call__(self, stream: int | None = None) -> None:
+        """Queue it on the current stream. A caller that gives that has made the device current."""
+        elsewhere = False
+        if stream is None:
+            stream = torch._C._cuda_getCurrentRawStream(index := self._kernel.index)
+            elsewhere = torch._C._cuda_getDevice() != index
+        self.config.stream = stream
+        # A first try fails where the thread has no context yet.
+        if elsewhere or self._call():
+            with primary_context(self._kernel.index):
+                checked((driver().CUresult(self._call()),), f"launch {self._kernel.name}")
 
 
 _loaded: dict[tuple[object, ...], Kernel] = {}

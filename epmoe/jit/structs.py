@@ -44,7 +44,11 @@ def _parse(header: Path, name: str, sizes: tuple[tuple[str, Any], ...]) -> Struc
             for length in reversed(lengths):
                 kind = kind * int(dict(sizes).get(length, length))
             fields.append((field, kind))
-    # With no slots, a keyword that names no field is an error.
+    return structure(name, fields)
+
+
+def structure(name: str, fields: list[tuple[str, Any]]) -> Struct:
+    # With no slots, a keyword or an attribute that names no field is an error.
     return type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
 
 

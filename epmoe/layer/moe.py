@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from epmoe.checks import ID_DTYPES, check_tensor, dense_input
+from epmoe.checks import ID_DTYPES, check_tensor, is_dense
 from epmoe.config import FLOAT_DTYPES
 from epmoe.errors import ConfigError, InputError
 from epmoe.exchange import Exchange
@@ -17,7 +17,7 @@ from epmoe.layer.fused_sm90.local import LocalRound
 from epmoe.layer.fused_sm90.round import FusedRound, fusion_obstacle
 from epmoe.layer.fused_sm90.window import WindowRound
 from epmoe.layer.parts import Experts, Router, SharedExperts
-from epmoe.layer.rounds import run_rounds
+from epmoe.layer.rounds import Round, run_rounds
 from epmoe.layer.staged import LocalStagedRound, StagedRound
 from epmoe.routing import route
 
@@ -64,15 +64,13 @@ class MoELayer(nn.Module):
         self.experts, self.shared = experts, shared
         self.batch_invariant = batch_invariant
         self._config, self._device = exchange.config, exchange.device
-        self._path: FusedRound | StagedRound
+        kind: type[Round]
         alone = exchange.world_size == 1
         if fused is not False and not obstacle:
             kind = LocalRound if alone else WindowRound
-            self._path = kind(exchange, experts, shared, batch_invariant)
-        elif alone:
-            self._path = LocalStagedRound(exchange, experts, batch_invariant)
         else:
-            self._path = StagedRound(batch_invariant)
+            kind = LocalStagedRound if alone else StagedRound
+        self._path: Round = kind(exchange, self._modules, batch_invariant)
         self._register()
 
     @property
@@ -145,15 +143,19 @@ class MoELayer(nn.Module):
         rounds: int | None,
     ) -> Tensor:
         shape = self._check_call(x, ids, weights, active)
-        config, axes, step = self._config, len(shape) - 1, self._config.max_tokens
+        exchange, axes, step = self.exchange, len(shape) - 1, self._config.max_tokens
         if axes > 1:
-            x = x.flatten(0, -2)
+            x = x.detach().flatten(0, -2)
             ids, weights, active = (
-                None if given is None else given.flatten(0, axes - 1)
-                for given in (ids, weights, active)
+                None if tensor is None else tensor.flatten(0, axes - 1)
+                for tensor in (ids, weights, active)
             )
-        tokens = x.shape[0]
-        needed, agree = max(1, -(-tokens // step)), rounds is None and self.exchange.world_size > 1
+        if not is_dense(x):
+            x = x.detach().clone(memory_format=torch.contiguous_format)
+        active = None if active is None else active.contiguous()
+        given = None if ids is None or weights is None else (ids, weights)
+        tokens = shape[0] if axes == 1 else x.shape[0]
+        needed, agree = -(-tokens // step) or 1, rounds is None and exchange.world_size > 1
         if agree and x.is_cuda and torch.cuda.is_current_stream_capturing():
             agree, rounds = False, 1
         if rounds is None:
@@ -163,39 +165,19 @@ class MoELayer(nn.Module):
                 f"{tokens} tokens need rounds={needed} or more at max_tokens={step}, "
                 f"the same on every rank; got {rounds!r}"
             )
-        out = torch.empty(tokens, config.hidden, dtype=config.dtype, device=self._device)
+        out = torch.empty_like(x)
+        run, parts = self._path.run, self._modules  # its attributes are several times slower
 
         def run_round(index: int) -> None:
-            if index == 0 and needed == 1:  # a slice costs the host 2 us
-                return self._round(x, ids, weights, active, out)
+            if index == 0 and needed == 1:  # each slice would cost the host 2 us
+                return run(exchange, parts, x, given, active, out)
             part = slice(index * step, (index + 1) * step)
-            its_ids, its_weights, its_active = (
-                None if given is None else given[part] for given in (ids, weights, active)
-            )
-            self._round(x[part], its_ids, its_weights, its_active, out[part])
+            its_given = given and (given[0][part], given[1][part])
+            its_active = None if active is None else active[part]
+            run(exchange, parts, x[part], its_given, its_active, out[part])
 
-        run_rounds(self.exchange, run_round, rounds, agree)
+        run_rounds(exchange, run_round, rounds, agree)
         return out.view(shape) if axes > 1 else out
-
-    def _round(
-        self,
-        x: Tensor,
-        ids: Tensor | None,
-        weights: Tensor | None,
-        active: Tensor | None,
-        out: Tensor,
-    ) -> None:
-        config, device = self._config, self._device
-        parts: dict[str, Any] = self._modules  # several times faster than the attributes
-        x = dense_input("x", x, "T, H", out.shape, (config.dtype,), device)
-        if ids is None or weights is None:
-            weights, ids = parts["router"](x, config.top_k, batch_invariant=self.batch_invariant)
-        pairs = x.shape[0], config.top_k
-        ids = dense_input("ids", ids, "T, K", pairs, ID_DTYPES, device)
-        weights = dense_input("weights", weights, "T, K", pairs, FLOAT_DTYPES, device)
-        active = None if active is None else active.contiguous()
-        experts, shared = parts["experts"], parts.get("shared")
-        self._path.run(self.exchange, experts, shared, x, ids, weights, active, out)
 
     def _check_call(
         self, x: Tensor, ids: Tensor | None, weights: Tensor | None, active: Tensor | None

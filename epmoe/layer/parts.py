@@ -64,10 +64,12 @@ class Router(nn.Module):
     def _logits(self, x: Tensor, batch_invariant: bool) -> Tensor:
         weight, bias = self._parameter("weight"), self._parameter("logit_bias")
         if bias is None:
-            return project(x, weight, batch_invariant, self._logits_dtype(x))
-        return project(x, weight, batch_invariant).add_(bias.detach()).to(self._logits_dtype(x))
+            return project(x, weight, batch_invariant, self._logits_dtype(x.dtype))
+        return (
+            project(x, weight, batch_invariant).add_(bias.detach()).to(self._logits_dtype(x.dtype))
+        )
 
-    def _logits_dtype(self, x: Tensor) -> torch.dtype:
+    def _logits_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32  # rounding would make experts tie
 
     def _parameter(self, name: str) -> Any:
@@ -85,8 +87,8 @@ class Router(nn.Module):
 class ServerRouter(Router):
     """For integrations: rounds its logits as a server's gate does, and so chooses its experts."""
 
-    def _logits_dtype(self, x: Tensor) -> torch.dtype:
-        return x.dtype
+    def _logits_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return dtype
 
 
 class Experts(nn.Module):

@@ -1,9 +1,49 @@
 """A batch of any size, as rounds of `max_tokens`."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Any
 
+from torch import Tensor
+
+from epmoe.checks import ID_DTYPES, dense_input
+from epmoe.config import FLOAT_DTYPES
 from epmoe.exchange import Exchange
 from epmoe.exchange.port import largest_need, post_need
+
+# A layer's "experts" and, if it has them, its "router" and "shared".
+Parts = dict[str, Any]
+Given = tuple[Tensor, Tensor] | None  # the caller's ids and weights
+
+
+class Round(ABC):
+    """One way in which a layer serves up to `max_tokens` tokens."""
+
+    def __init__(self, exchange: Exchange, parts: Parts, batch_invariant: bool) -> None:
+        self._config, self._device = exchange.config, exchange.device
+        self._invariant = batch_invariant
+
+    @abstractmethod
+    def run(
+        self,
+        exchange: Exchange,
+        parts: Parts,
+        x: Tensor,
+        given: Given,
+        active: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        """`x` [T, H], `active` and `out` are dense and checked."""
+
+    def _routing(self, parts: Parts, x: Tensor, given: Given) -> tuple[Tensor, Tensor]:
+        """Dense ids and weights: the caller's, or else the router's."""
+        top_k, device = self._config.top_k, self._device
+        ids, weights = given or parts["router"](x, top_k, batch_invariant=self._invariant)[::-1]
+        pairs = x.shape[0], top_k
+        return (
+            dense_input("ids", ids, "T, K", pairs, ID_DTYPES, device),
+            dense_input("weights", weights, "T, K", pairs, FLOAT_DTYPES, device),
+        )
 
 
 def run_rounds(

@@ -11,6 +11,7 @@ from epmoe.checks import ID_DTYPES, check_computable, check_tensor, count_argume
 from epmoe.config import MAX_EXPERTS
 from epmoe.exchange.port import LocalPairs
 from epmoe.jit import Constants, Kernel, KernelSource, address, load_kernels
+from epmoe.jit.structs import Struct
 from epmoe.labels import labelled
 from epmoe.routing.selection import check_pairs
 
@@ -71,19 +72,15 @@ def _table_words(pairs: int, experts: int) -> int:
     return _tiles(pairs)[0] * experts if pairs > _MAX_RECOUNTED_PAIRS else 0
 
 
-def _launch(kernels: list[Kernel], given: bytes, pairs: int, table: int, *results: int) -> None:
-    """`given` is a packed `LocalPairs`; `results` point to counts, offsets and slots."""
-    count_tiles, place_pairs = kernels
+def _launch(kernels: list[Kernel], given: Struct, table: int, *results: int) -> None:
+    """`given` is a `LocalPairs`; `results` point to counts, offsets and slots."""
+    (count_tiles, place_pairs), pairs = kernels, given.count
     tiles, size = _tiles(pairs)
     if pairs > _MAX_RECOUNTED_PAIRS:
-        count_tiles.launch(tiles, _THREADS, given, size, table, pdl=True)
+        count_tiles.launch(tiles, _THREADS, given, size, table)
     else:
         table = 0
-    place_pairs.launch(tiles, _THREADS, given, size, table, *results, pdl=True)
-
-
-def _plain(ids: Tensor) -> bytes:
-    return bytes(LocalPairs(ids=ids.data_ptr(), count=ids.numel()))
+    place_pairs.launch(tiles, _THREADS, given, size, table, *results)
 
 
 def _group_on_gpu(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -91,8 +88,9 @@ def _group_on_gpu(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     counts = ids.new_empty(experts, dtype=torch.int32)
     offsets, slots = counts.new_empty(experts + 1), counts.new_empty(pairs)
     table = counts.new_empty(words) if (words := _table_words(pairs, experts)) else None
+    given = LocalPairs(ids=ids.data_ptr(), count=pairs)
     results = counts.data_ptr(), offsets.data_ptr(), slots.data_ptr()
-    _launch(_kernels(experts, ids.dtype, ids.device), _plain(ids), pairs, address(table), *results)
+    _launch(_kernels(experts, ids.dtype, ids.device), given, address(table), *results)
     return counts, offsets, slots
 
 
@@ -113,12 +111,12 @@ class Grouping:
     def words(self, pairs: int) -> int:
         return self.first_slot + pairs + _table_words(pairs, self._experts)
 
-    def launch(self, ids: Tensor, filtered: bytes | None, words: int) -> None:
-        """`filtered`, a packed `LocalPairs` of these ids, sorts by local expert instead."""
-        pairs, slots = ids.numel(), words + 4 * self.first_slot
-        kernels = self._kernels[None if filtered else ids.dtype]
-        results = words, words + 4 * self.first_offset, slots
-        _launch(kernels, filtered or _plain(ids), pairs, slots + 4 * pairs, *results)
+    def launch(self, pairs: Struct, words: int) -> None:
+        """Sorts `LocalPairs` by local expert. Where that is the id itself, a faster kernel does."""
+        dtype = torch.int64 if pairs.ids_are_wide else torch.int32
+        kernels = self._kernels[None if pairs.active or pairs.local_of else dtype]
+        offsets, slots = words + 4 * self.first_offset, words + 4 * self.first_slot
+        _launch(kernels, pairs, slots + 4 * pairs.count, words, offsets, slots)
 
 
 def example_sources(arch: str) -> list[KernelSource]:

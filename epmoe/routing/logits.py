@@ -9,7 +9,7 @@ from torch import Tensor
 from epmoe import jit
 from epmoe.checks import is_dense
 
-_FEW_TOKENS = 32  # `logits.cu` reads x again for every 8 experts, so more tokens go to a BLAS
+FEW_TOKENS = 32  # `logits.cu` reads x again for every 8 experts, so more tokens go to a BLAS
 _THREADS = 512
 
 
@@ -38,12 +38,20 @@ def _kernel(
     return jit.load_kernels([_source(dtype, result, experts, hidden)], device)[0]
 
 
+def prepare(weight: Tensor, result: torch.dtype) -> jit.Launch:
+    """All but x, the logits, the number of tokens and the grid."""
+    experts, hidden = weight.shape
+    launch = jit.Launch(_kernel(weight.dtype, result, experts, hidden, weight.device), 1, _THREADS)
+    launch.args.weight = weight.data_ptr()
+    return launch
+
+
 def _project_16_bits(x: Tensor, weight: Tensor, result: torch.dtype) -> Tensor:
     (tokens, width), (experts, hidden), device = x.shape, weight.shape, x.device
     # Loaded at any size, so that no later batch is the first to need it.
     kernel = None if hidden % 8 else _kernel(x.dtype, result, experts, hidden, device)
     fits = width == hidden and device == weight.device and is_dense(weight)
-    if kernel is None or tokens > _FEW_TOKENS or not fits:
+    if kernel is None or tokens > FEW_TOKENS or not fits:
         x, weight = x.detach(), weight.detach().T
         return torch.mm(x, weight) if result == x.dtype else torch.mm(x, weight, out_dtype=result)
     if not is_dense(x):
@@ -51,7 +59,7 @@ def _project_16_bits(x: Tensor, weight: Tensor, result: torch.dtype) -> Tensor:
     logits = torch.empty(tokens, experts, dtype=result, device=device)
     ctas = -(-tokens // 16) * -(-experts // 8)
     addresses = x.data_ptr(), weight.data_ptr(), logits.data_ptr()
-    kernel.launch(ctas, _THREADS, *addresses, tokens, pdl=True)
+    kernel.launch(ctas, _THREADS, *addresses, tokens)
     return logits
 
 

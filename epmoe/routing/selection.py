@@ -4,7 +4,7 @@ import functools
 import math
 from numbers import Real
 from pathlib import Path
-from typing import Literal, NamedTuple, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
@@ -12,7 +12,16 @@ from torch import Tensor
 from epmoe.checks import check_computable, check_flag, check_tensor, count_argument
 from epmoe.config import FLOAT_DTYPES, MAX_EXPERTS, MAX_TOP_K
 from epmoe.errors import InputError
-from epmoe.jit import Constants, Kernel, KernelSource, dtype_name, load_kernels, sm_count
+from epmoe.jit import (
+    Constants,
+    Kernel,
+    KernelSource,
+    Launch,
+    address,
+    dtype_name,
+    load_kernels,
+    sm_count,
+)
 from epmoe.labels import labelled
 
 MAX_PAIRS = (1 << 31) - 1  # results number the (token, k) pairs in int32
@@ -222,6 +231,26 @@ def _kernel(
     return load_kernels([source], device)[0], int(source.constants["MAX_WARPS"])
 
 
+def prepare(
+    experts: int,
+    top_k: int,
+    dtype: torch.dtype,
+    bias: Tensor | None,
+    device: torch.device,
+    scale: float,
+    **options: Any,
+) -> Launch:
+    """For few tokens, with dense logits and bias. It lacks their number, the grid and pointers."""
+    rule, bias_dtype = (
+        _checked_rule(experts, top_k, **options),
+        None if bias is None else bias.dtype,
+    )
+    kernel, _ = _kernel(rule, dtype, bias_dtype, math.gcd(8, experts), device)
+    launch = Launch(kernel, 1, 32 * _MIN_WARPS)
+    launch.args.row_stride, launch.args.bias, launch.args.scale = experts, address(bias), scale
+    return launch
+
+
 def _route_on_gpu(
     logits: Tensor, bias: Tensor | None, rule: _Rule, scale: float, source_rows: bool
 ) -> tuple[Tensor, ...]:
@@ -232,8 +261,8 @@ def _route_on_gpu(
     if tokens:
         if logits.stride(1) != 1:
             logits = logits.contiguous()
-        address, stride, dtype = logits.data_ptr(), logits.stride(0), logits.dtype
-        aligned_values = math.gcd(8, stride, address // dtype.itemsize)
+        start, stride, dtype = logits.data_ptr(), logits.stride(0), logits.dtype
+        aligned_values = math.gcd(8, stride, start // dtype.itemsize)
         bias_address, bias_dtype = 0, None
         if bias is not None:
             bias = bias.contiguous()
@@ -245,7 +274,7 @@ def _route_on_gpu(
         kernel.launch(
             -(-tokens // warps),
             32 * warps,
-            address,
+            start,
             stride,
             bias_address,
             weights.data_ptr(),
@@ -253,7 +282,6 @@ def _route_on_gpu(
             0 if rows is None else rows.data_ptr(),
             tokens,
             scale,
-            pdl=True,
         )
     return (weights, ids) if rows is None else (weights, ids, rows)
 

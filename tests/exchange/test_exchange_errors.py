@@ -203,8 +203,8 @@ def build_without_a_group(rank):
         del os.environ[name]
     with epmoe.Exchange(SMALL) as exchange:
         assert exchange.local_experts == list(range(16))
-        Round.draw(rank, SMALL).play(exchange)
+        Round.draw(replace(rank, index=0, size=1), SMALL).play(exchange)
 
 
 def test_no_group_is_an_error_under_torchrun_and_a_world_of_one_outside(ranks, device):
-    ranks.run(build_without_a_group, world=1, device=device, fresh=True)
+    ranks.run(build_without_a_group, world=2, device=device, fresh=True)

@@ -3,6 +3,7 @@
 
 extern "C" __global__ void list_tiles(const int* counts, u32 experts, u32 capacity, u32 group_m,
                                       u32 tiles, u32* listed) {
+  pdl_wait();
   TileScheduler scheduler([=](u32 expert) { return counts[expert]; }, experts, capacity, group_m);
   for (u32 index = 0; index < tiles; ++index) {
     const Tile t = scheduler.tile(index);

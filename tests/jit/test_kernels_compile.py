@@ -1,5 +1,6 @@
 """Every kernel compiles for every supported GPU, which needs NVRTC but no GPU."""
 
+import ctypes
 import functools
 import importlib
 import re
@@ -75,7 +76,8 @@ def test_a_struct_that_the_host_misreads_does_not_compile(tmp_path):
     pair = jit.declared_struct(path, "Pair")
     source = jit.KernelSource(path, "take", {}, (pair,))
     assert bytes(pair(first=1, last=2)) == struct.pack("ii", 1, 2)
-    assert source.parameters() == ["8s", "P", "l"]
+    fields = [("pair", pair), ("rows", ctypes.c_void_p), ("count", ctypes.c_int64)]
+    assert source.parameters()._fields_ == fields
     with pytest.raises(AttributeError):
         pair(middle=3)
     assert jit.compile_ptx(source, "sm_80")

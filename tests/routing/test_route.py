@@ -212,7 +212,7 @@ def test_graph_replays_with_new_logits(model):
 @pytest.mark.gpu
 @needs_gpu
 def test_bias_on_another_device():
-    with pytest.raises(InputError, match="bias is on cpu, but logits is on cuda"):
+    with pytest.raises(InputError, match="bias must be on cuda.*, got cpu"):
         route(torch.zeros(2, 8, device="cuda"), 2, bias=torch.zeros(8))
 
 

@@ -11,18 +11,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from epmoe import jit
 from epmoe.config import MAX_RANKS, MoEConfig, pairs_per_token
 from epmoe.errors import Error
 from epmoe.exchange.backend import Backend, ExpertBuffers, RankBuffers
 from epmoe.exchange.cuda.plan import (
     FLOAT_TYPES,
     BadId,
-    CombineCall,
+    Call,
     CommContext,
-    DispatchInput,
     DispatchOutput,
+    Halves,
     Launch,
-    LayoutPlan,
     State,
     make_plan,
     sized_structs,
@@ -32,15 +32,11 @@ from epmoe.exchange.window.device import DeviceWindow
 from epmoe.exchange.window.layout import FIRST_EPOCH, MAX_SIGNALS, WindowLayout
 from epmoe.exchange.window.team import Team
 from epmoe.jit import address, architecture, compile_cubin, load_kernels, sm_count, wait_for_device
-from epmoe.jit.launcher import Launcher, checked, driver, under_mps
+from epmoe.jit.launcher import checked, driver, under_mps
 from epmoe.jit.structs import Struct
 from epmoe.placement import ExpertMap, map_experts
 
-# `Call` and `Halves` in signal.cuh.
-_RELEASE, _DISPATCH, _COMBINE = 0, 2, 4
-_SENDING, _RECEIVING, _BOTH, _OPEN = 1, 2, 3, 4
 _UNUSED = torch.empty(0, device="cpu")  # for an argument that a half does not read
-_NO_BUFFERS = ExpertBuffers(*[_UNUSED] * 5)  # the expert layout, where no row is expanded
 _MPS_SHARE = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
 _GRACE = 1.0  # seconds for queued kernels to end, once their waits are over
 
@@ -50,11 +46,11 @@ _open_backends: "weakref.WeakSet[CudaBackend]" = weakref.WeakSet()
 
 @dataclass(frozen=True, slots=True)
 class _Kernels:
-    """One layout's kernels, each bound to its grid."""
+    """One layout's launches."""
 
-    dispatch: Launcher
-    dispatch_quantized: Launcher
-    combine: Launcher
+    dispatch: jit.Launch
+    dispatch_quantized: jit.Launch
+    combine: jit.Launch
 
 
 def _placement_table(table: Struct, placed: ExpertMap, experts: int) -> Struct:
@@ -65,9 +61,9 @@ def _placement_table(table: Struct, placed: ExpertMap, experts: int) -> Struct:
     return table
 
 
-def _dispatch_output(buffers: ExpertBuffers) -> bytes:
+def _dispatch_output(buffers: ExpertBuffers) -> Struct:
     addresses = {name: tensor.data_ptr() for name, tensor in vars(buffers).items()}
-    return bytes(DispatchOutput(**addresses, capacity=len(buffers.expand_x)))
+    return DispatchOutput(**addresses, capacity=len(buffers.expand_x))
 
 
 def raise_bad_id(record: Tensor, num_experts: int) -> None:
@@ -110,8 +106,8 @@ class CudaBackend(Backend):
         self._layout = WindowLayout(config, team.size)
         sharers = _sharers(team)
         sms = min(team.gather(min(_own_sms(device, sharers), max_sms or MAX_SIGNALS)))
-        self._capped = sms < sm_count(device)
-        plan = make_plan(config, team.size, sms, profile)
+        self.capped = sms < sm_count(device)
+        self.plan = plan = make_plan(config, team.size, sms, profile)
 
         # Everything is loaded now: in mid-round, compiling would count against the peers' timeout.
         sources = [launch.source for launch in plan.launches()]
@@ -125,24 +121,25 @@ class CudaBackend(Backend):
         self.rank_buffers = RankBuffers.of_window(self.regions)
         max_chunks = max(launch.ctas for launch in plan.launches())
         self.comm = team.together(lambda: self._make_context(max_chunks))
-        self._packed: tuple[ExpertBuffers | None, bytes] = None, b""
-
-        def bind(launch: Launch) -> Launcher:
-            (kernel,) = load_kernels([launch.source], device)
-            return kernel.bind(launch.ctas, launch.threads)
-
-        def bind_layout(launches: LayoutPlan) -> _Kernels:
-            return _Kernels(*map(bind, vars(launches).values()))
-
-        self._by_expert, self._by_rank = bind_layout(plan.expert), bind_layout(plan.rank)
-        self._gate = bind(plan.gate)
+        self._buffers: ExpertBuffers | None = None  # those that the expert layout's launches have
+        self._by_expert, self._by_rank = (
+            _Kernels(*map(self.prepare, vars(layout).values()))
+            for layout in (plan.expert, plan.rank)
+        )
+        self._gate = self.prepare(plan.gate)
         # Waiting CTAs that fill the GPU could keep another exchange's sends off it. So beside
         # another exchange, one small CTA does the waiting ahead of each kernel.
-        self._gated = False
+        self.gated = False
         _open_backends.add(self)
         self._update_gating()
 
-    def _make_context(self, max_chunks: int) -> bytes:
+    def prepare(self, planned: Launch) -> jit.Launch:
+        (kernel,) = load_kernels([planned.source], self._team.device)
+        launch = jit.Launch(kernel, planned.ctas, planned.threads)
+        launch.args.comm = self.comm
+        return launch
+
+    def _make_context(self, max_chunks: int) -> Struct:
         config, team = self._config, self._team
         placed = map_experts(config, team.size)
         zeros = functools.partial(torch.zeros, device=team.device)
@@ -168,21 +165,19 @@ class CudaBackend(Backend):
             self.regions[name].zero_()
         self._side_stream = torch.cuda.Stream(team.device)
         torch.cuda.current_stream(team.device).synchronize()
-        return bytes(
-            CommContext(
-                windows=self._window.addresses,
-                **{name: tensor.data_ptr() for name, tensor in self._private.items()},
-                timeout_ns=int(self._timeout * 1e9),
-                rank=team.rank,
-                local_experts=len(placed.experts_of_rank[team.rank]),
-                max_chunks=max_chunks,
-            )
+        return CommContext(
+            windows=self._window.addresses,
+            **{name: tensor.data_ptr() for name, tensor in self._private.items()},
+            timeout_ns=int(self._timeout * 1e9),
+            rank=team.rank,
+            local_experts=len(placed.experts_of_rank[team.rank]),
+            max_chunks=max_chunks,
         )
 
     def _update_gating(self) -> None:
         neighbours = [other for other in _open_backends if other._team.device == self._team.device]
         for backend in neighbours:
-            backend._gated = len(neighbours) > 1
+            backend.gated = len(neighbours) > 1
 
     def dispatch(
         self,
@@ -192,28 +187,23 @@ class CudaBackend(Backend):
         active: Tensor | None,
         scales: Tensor | None,
         buffers: ExpertBuffers | None,
-        halves: int = _BOTH,
-        keep_own: bool = False,
+        halves: int = Halves.BOTH,
     ) -> None:
-        if self._gated and halves == _BOTH:
+        if self.gated and halves == Halves.BOTH:
             return super().dispatch(x, ids, weights, active, scales, buffers)
         kernels = self._by_rank if buffers is None else self._by_expert
-        given = DispatchInput(
-            x=x.data_ptr(),
-            ids=ids.data_ptr(),
-            weights=address(weights),
-            active=address(active),
-            scales=address(scales),
-            tokens=x.shape[0],
-            ids_are_wide=ids.dtype is torch.int64,
-            active_per_pair=active is not None and active.dim() == 2,
-            weight_type=0 if weights is None else FLOAT_TYPES[weights.dtype],
-            keeps_own=keep_own,
-        )
-        if buffers is not None and buffers is not self._packed[0]:
-            self._packed = buffers, _dispatch_output(buffers)
-        kernel = kernels.dispatch if scales is None else kernels.dispatch_quantized
-        kernel(True, self.comm, halves, bytes(given), self._packed[1])
+        if buffers is not None and buffers is not self._buffers:
+            self._buffers, output = buffers, _dispatch_output(buffers)
+            kernels.dispatch.args.out = kernels.dispatch_quantized.args.out = output
+        launch = kernels.dispatch if scales is None else kernels.dispatch_quantized
+        launch.args.halves, given = halves, launch.args.input
+        given.x, given.tokens, given.scales = x.data_ptr(), x.shape[0], address(scales)
+        given.ids, given.ids_are_wide = ids.data_ptr(), ids.dtype is torch.int64
+        given.weights = address(weights)
+        given.weight_type = 0 if weights is None else FLOAT_TYPES[weights.dtype]
+        given.active = address(active)
+        given.active_per_pair = active is not None and active.dim() == 2
+        launch()
 
     def combine(
         self,
@@ -222,26 +212,24 @@ class CudaBackend(Backend):
         weights: Tensor | None,
         shared: Tensor | None,
         buffers: ExpertBuffers | None,
-        halves: int = _BOTH,
-        gates: Tensor | None = None,
+        halves: int = Halves.BOTH,
     ) -> None:
-        if self._gated and halves == _BOTH:
+        if self.gated and halves == Halves.BOTH:
             return super().combine(y, out, weights, shared, buffers)
-        call = CombineCall(
-            y=y.data_ptr(),
-            out=out.data_ptr(),
-            weights=address(weights),
-            shared=address(shared),
-            shared_gates=address(gates),
-            tokens=out.shape[0],
-            shared_experts=0 if shared is None else shared.shape[0],
-        )
-        kernels = self._by_rank if buffers is None else self._by_expert
-        kernels.combine(True, self.comm, halves, bytes(call))
+        launch = (self._by_rank if buffers is None else self._by_expert).combine
+        launch.args.halves, call = halves, launch.args.call
+        call.y, call.out, call.tokens = y.data_ptr(), out.data_ptr(), out.shape[0]
+        call.weights, call.shared = address(weights), address(shared)
+        call.shared_experts = 0 if shared is None else shared.shape[0]
+        launch()
+
+    def gate(self, call: int) -> None:
+        self._gate.args.call = call
+        self._gate()
 
     def _pass_gate(self, call: int) -> None:
-        if self._gated:
-            self._gate(True, self.comm, call)
+        if self.gated:
+            self.gate(call)
 
     def send_dispatch(
         self,
@@ -252,15 +240,15 @@ class CudaBackend(Backend):
         scales: Tensor | None,
         buffers: ExpertBuffers | None,
     ) -> None:
-        self._pass_gate(_RELEASE)
-        self.dispatch(x, ids, weights, active, scales, buffers, _SENDING)
+        self._pass_gate(Call.RELEASE)
+        self.dispatch(x, ids, weights, active, scales, buffers, Halves.SENDING)
 
     def receive_dispatch(self, buffers: ExpertBuffers | None) -> None:
-        self._pass_gate(_DISPATCH + (buffers is not None))
-        self.dispatch(_UNUSED, _UNUSED, None, None, None, buffers, _RECEIVING)
+        self._pass_gate(Call.DISPATCH + (buffers is not None))
+        self.dispatch(_UNUSED, _UNUSED, None, None, None, buffers, Halves.RECEIVING)
 
     def send_combine(self, y: Tensor, buffers: ExpertBuffers | None) -> None:
-        self.combine(y, _UNUSED, None, None, buffers, _SENDING)
+        self.combine(y, _UNUSED, None, None, buffers, Halves.SENDING)
 
     def receive_combine(
         self,
@@ -269,30 +257,8 @@ class CudaBackend(Backend):
         shared: Tensor | None,
         buffers: ExpertBuffers | None,
     ) -> None:
-        self._pass_gate(_COMBINE + (buffers is not None))
-        self.combine(_UNUSED, out, weights, shared, buffers, _RECEIVING)
-
-    def send_to_experts(
-        self, x: Tensor, ids: Tensor, weights: Tensor, active: Tensor | None, keep_own: bool
-    ) -> None:
-        """The sending half of a dispatch whose receiving half is the experts' own kernel."""
-        self._pass_gate(_RELEASE)
-        halves = _SENDING if self._capped or self._gated else _SENDING | _OPEN
-        self.dispatch(x, ids, weights, active, None, _NO_BUFFERS, halves, keep_own)
-
-    def admit_experts(self) -> None:
-        """Ahead of a kernel that takes every SM and then waits for a dispatch."""
-        if self._capped or self._gated:
-            self._gate(True, self.comm, _DISPATCH + 1)
-
-    def sum_from_experts(self, out: Tensor, shared: Tensor | None, gates: Tensor | None) -> None:
-        """A combine whose rows the experts have put. `gates` [S, T] scale `shared`."""
-        halves = _BOTH
-        if self._gated:
-            self.send_combine(_UNUSED, _NO_BUFFERS)
-            self._pass_gate(_COMBINE + 1)
-            halves = _RECEIVING
-        self.combine(_UNUSED, out, None, shared, _NO_BUFFERS, halves, gates)
+        self._pass_gate(Call.COMBINE + (buffers is not None))
+        self.combine(_UNUSED, out, weights, shared, buffers, Halves.RECEIVING)
 
     def raise_if_failed(self) -> None:
         if word := self._failure.value:

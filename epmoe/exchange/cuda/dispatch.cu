@@ -16,14 +16,15 @@ constexpr int CTAS_PER_SM = JIT_CTAS_PER_SM;
 
 using namespace exchange;
 
-DEVICE bool overlaps(const DispatchInput& in, const DispatchOutput& out) {
-  return in.x < out.expand_x + out.capacity * PAYLOAD_VECTORS &&
-         out.expand_x < in.x + u64(in.tokens) * PAYLOAD_VECTORS;
+DEVICE bool overlaps(const DispatchInput& input, const DispatchOutput& out) {
+  return input.x < out.expand_x + out.capacity * PAYLOAD_VECTORS &&
+         out.expand_x < input.x + u64(input.tokens) * PAYLOAD_VECTORS;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
     dispatch(const __grid_constant__ CommContext comm, int halves,
-             const __grid_constant__ DispatchInput in, const __grid_constant__ DispatchOutput out) {
+             const __grid_constant__ DispatchInput input,
+             const __grid_constant__ DispatchOutput out) {
   __shared__ union {
     Counter counter;
     FirstRows first_rows;
@@ -33,26 +34,26 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
 
   // When one launch runs both halves, a rank expands its own plain rows straight from x.
   const uint4* own_rows = nullptr;
-  if (EXPERT_LAYOUT && !SCALES && halves == (SENDING | RECEIVING) && !overlaps(in, out))
-    own_rows = in.x;
+  if (EXPERT_LAYOUT && !SCALES && halves == (SENDING | RECEIVING) && !overlaps(input, out))
+    own_rows = input.x;
 
   u32 chunk = halves & SENDING ? claim_chunk(comm) : gridDim.x;
   pdl_wait();
   if (halves & OPEN) pdl_launch_dependents();
   Epoch epoch = current_epoch(comm);
   // In the expert layout one more chunk counts.
-  const u32 senders = chunks_for(items_to_send(in), gridDim.x - EXPERT_LAYOUT);
+  const u32 senders = chunks_for(items_to_send(input), gridDim.x - EXPERT_LAYOUT);
   const u32 chunks = senders + EXPERT_LAYOUT;
   for (; chunk < gridDim.x; chunk = claim_chunk(comm)) {
     if (chunk >= chunks) continue;
     if (EXPERT_LAYOUT && chunk == senders) {
-      scratch.counter.tally(comm, in);
+      scratch.counter.tally(comm, input);
       release_if_uncombined(comm, epoch);
-      scratch.counter.put(comm, in, epoch.failed);
+      scratch.counter.put(comm, input, epoch.failed);
     } else {
-      send_rows(comm, in, epoch, chunk, senders, own_rows ? 1u << comm.rank : 0);
+      send_rows(comm, input, epoch, chunk, senders, own_rows ? 1u << comm.rank : 0);
     }
-    signal_all(comm, epoch, CALL, chunk, chunks, in.tokens);
+    signal_all(comm, epoch, CALL, chunk, chunks, input.tokens);
   }
   pdl_launch_dependents();
   if (!(halves & RECEIVING)) return;

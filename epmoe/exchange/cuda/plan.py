@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -37,6 +38,32 @@ _SM_THREADS = 896
 # take half an SM, so that the next kernel is already resident in the other half.
 _SMALL_BATCH_BYTES = 512 << 10
 _PIECE_BYTES = 512  # what a warp moves with one instruction
+
+
+class Call:
+    """As in signal.cuh. The expert layout adds 1."""
+
+    RELEASE, DISPATCH, COMBINE = 0, 2, 4
+
+
+class Halves:
+    """As in signal.cuh."""
+
+    SENDING, RECEIVING, BOTH, OPEN = 1, 2, 3, 4
+
+
+class Routing(NamedTuple):
+    """Where the ids and weights of a round lie, and their types."""
+
+    ids: int
+    ids_are_wide: bool
+    weights: int
+    weight_type: int
+
+    @classmethod
+    def of(cls, ids: torch.Tensor, weights: torch.Tensor) -> "Routing":
+        wide, kind = ids.dtype is torch.int64, FLOAT_TYPES[weights.dtype]
+        return cls(ids.data_ptr(), wide, weights.data_ptr(), kind)
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ from torch import Tensor
 from epmoe import jit
 from epmoe.config import MoEConfig, payload_dtype, scales_per_row
 from epmoe.exchange.cuda.backend import raise_bad_id
-from epmoe.exchange.cuda.plan import FLOAT_TYPES, QUANTIZATIONS, BadId, window_constants
+from epmoe.exchange.cuda.plan import QUANTIZATIONS, BadId, Routing, window_constants
 from epmoe.exchange.local.port import LocalPort
+from epmoe.jit.structs import Struct
 from epmoe.labels import labelled
 
 _FOLDER = Path(__file__).parent
@@ -47,55 +48,52 @@ class CudaPort(LocalPort):
 
     def __init__(self, config: MoEConfig, experts: Sequence[int], expert_load: Tensor) -> None:
         super().__init__(config, experts, expert_load)
-        self._dispatch, self._combine = jit.load_kernels(_sources(config), self.device)
+        kernels = jit.load_kernels(_sources(config), self.device)
+        self._dispatch, self._combine = (jit.Launch(kernel, 1, 32 * _WARPS) for kernel in kernels)
         self._bad_id = torch.zeros(ctypes.sizeof(BadId), dtype=torch.uint8, device=self.device)
         self._segments = -(-config.hidden * config.dtype.itemsize // 512)
-        self._pairs = LocalPairs(
-            local_of=jit.address(self._local_of), top_k=config.top_k, experts=config.num_experts
-        )
-        self._sum = _Combine(expert_load=expert_load.data_ptr(), bad_id=self._bad_id.data_ptr())
+        self._pairs, self._sum = self._combine.args.pairs, self._combine.args.call
+        self._pairs.top_k, self._pairs.experts = config.top_k, config.num_experts
+        self._pairs.local_of = jit.address(self._local_of)
+        self._sum.expert_load, self._sum.bad_id = expert_load.data_ptr(), self._bad_id.data_ptr()
 
-    def are_local(self, active: Tensor | None) -> bool:
-        """Whether ids can be taken for local experts as they are."""
-        return active is None and self._local_of is None
-
-    def pairs(self, ids: Tensor, active: Tensor | None) -> bytes:
-        """A packed `LocalPairs`."""
-        pairs = self._pairs
-        pairs.ids, pairs.count = ids.data_ptr(), ids.numel()
-        pairs.ids_are_wide = ids.dtype is torch.int64
-        pairs.active = jit.address(active)
+    def set_routing(self, routing: Routing, tokens: int, active: Tensor | None) -> Struct:
+        """For the `sum` that follows. Returns the round's `LocalPairs`."""
+        pairs, call = self._pairs, self._sum
+        pairs.ids, pairs.ids_are_wide, call.weights, call.weight_type = routing
+        call.tokens, pairs.count = tokens, tokens * self.config.top_k
+        pairs.active = None if active is None else active.data_ptr()
         pairs.active_per_pair = active is not None and active.dim() == 2
-        return bytes(pairs)
+        self._combine.config.ctas = -(-tokens * self._segments // _WARPS)
+        return pairs
 
     def copy_rows(
-        self, x: Tensor, count: int, rows: int, scales: int, slots: int = 0, pair_rows: int = 0
+        self, x: int, count: int, rows: int, scales: int, slots: int = 0, pair_rows: int = 0
     ) -> None:
         """Quantised if the config says so. Without `slots`, row i is token i."""
-        call = _Dispatch(
-            x=x.data_ptr(), slots=slots, rows=rows, scales=scales, pair_rows=pair_rows, count=count
-        )
+        call = self._dispatch.args.call
+        call.x, call.count, call.rows, call.scales = x, count, rows, scales
+        call.slots, call.pair_rows = slots, pair_rows
         warps = count * -(-self._segments // _UNROLL)
-        self._dispatch.launch(-(-warps // _WARPS), 32 * _WARPS, bytes(call), pdl=True)
+        self._dispatch.config.ctas = -(-warps // _WARPS)
+        self._dispatch()
 
     def sum(
         self,
         y: int,
         pair_rows: int,
-        pairs: bytes,
-        weights: Tensor,
+        out: int,
         shared: Tensor | None,
-        gates: Tensor | None,
-        out: Tensor,
+        gates: Tensor | None = None,
+        stream: int | None = None,
     ) -> None:
         """Without `pair_rows`, y has each pair's row, in order. `gates` [S, T] scale `shared`."""
-        call, tokens = self._sum, out.shape[0]
-        call.y, call.pair_rows, call.out, call.tokens = y, pair_rows, out.data_ptr(), tokens
-        call.weights, call.weight_type = weights.data_ptr(), FLOAT_TYPES[weights.dtype]
-        call.shared, call.shared_gates = jit.address(shared), jit.address(gates)
-        call.shared_experts = 0 if shared is None else shared.shape[0]
-        ctas = -(-tokens * self._segments // _WARPS)
-        self._combine.launch(ctas, 32 * _WARPS, pairs, bytes(call), pdl=True)
+        call = self._sum
+        call.y, call.pair_rows, call.out, call.shared_experts = y, pair_rows, out, 0
+        if shared is not None:
+            call.shared, call.shared_experts = shared.data_ptr(), shared.shape[0]
+            call.shared_gates = jit.address(gates)
+        self._combine(stream)
 
     @labelled
     def dispatch(self, x: Tensor, slots: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
@@ -105,7 +103,7 @@ class CudaPort(LocalPort):
             scales = x.new_empty((count, scales_per_row(config)), dtype=torch.float32)
         pair_rows = torch.empty_like(slots)
         targets = rows.data_ptr(), jit.address(scales)
-        self.copy_rows(x, count, *targets, slots.data_ptr(), pair_rows.data_ptr())
+        self.copy_rows(x.data_ptr(), count, *targets, slots.data_ptr(), pair_rows.data_ptr())
         return rows, scales, pair_rows
 
     @labelled
@@ -119,8 +117,8 @@ class CudaPort(LocalPort):
         shared: Tensor | None,
         out: Tensor,
     ) -> None:
-        pairs = self.pairs(ids, active)
-        self.sum(y.data_ptr(), pair_rows.data_ptr(), pairs, weights, shared, None, out)
+        self.set_routing(Routing.of(ids, weights), ids.shape[0], active)
+        self.sum(y.data_ptr(), pair_rows.data_ptr(), out.data_ptr(), shared)
 
     def check(self) -> None:
         raise_bad_id(self._bad_id, self.config.num_experts)

@@ -74,26 +74,28 @@ def aligned(size: int) -> int:
 
 
 class GroupedGemms:
-    """Launches of one kernel on one set of weights. It holds their addresses, not the tensors."""
+    """A launch of one kernel on one set of weights. It holds their addresses, not the tensors."""
 
     def __init__(
         self, kernel: jit.Kernel, shape: Shape, weights: Weights, tile_order: str | None = None
     ) -> None:
         device, tiling = weights.down.device, shape.tiling
-        self._kernel, self._shape, self._device = kernel, shape, device.index
+        self._shape, self._device = shape, device.index
         self._experts, sms = weights.down.shape[0], jit.sm_count(device)
-        self._grid = max(1, sms // tiling.cluster) * tiling.cluster, shape.threads()
+        ctas = max(1, sms // tiling.cluster) * tiling.cluster
+        self.launch = jit.Launch(kernel, ctas, shape.threads(), SMEM_BYTES, tiling.cluster)
+        self._maps, self._params = self.launch.args.maps, self.launch.args.p
         self._row_bytes = shape.intermediate * shape.operand.itemsize
         self._scale_bytes = 4 * fp8_groups(shape.intermediate) if shape.format.quantize else 0
         split_k = max(shape.splits)
         self._partial_bytes = (split_k > 1) * shape.n_slices() * split_k * tiling.block_m * 64 * 4
         down = weights_map(weights.down, shape, False)
-        self._maps = TensorMaps(
+        self.launch.args.maps = TensorMaps(
             x=down,  # until `read_rows`: a kernel that gathers only prefetches this descriptor
             gate_up=weights_map(weights.gate_up, shape, is_gated(shape.activation)),
             down=down,
         )
-        self._params = Params(
+        self.launch.args.p = Params(
             gate_up=weights.gate_up.data_ptr(),
             gate_up_bias=jit.address(weights.gate_up_bias),
             down_bias=jit.address(weights.down_bias),
@@ -117,18 +119,14 @@ class GroupedGemms:
             size += _max_m_blocks(self._shape, self._experts, capacity) * self._partial_bytes
         return size
 
-    def launch(self, capacity: int, counters: int, scratch: int, *extra: bytes) -> None:
-        """It finds the `counter_words` at `counters` zero, and leaves them so."""
+    def use_memory(self, capacity: int, counters: int, scratch: int) -> None:
+        """A launch finds the `counter_words` at `counters` zero, and leaves them so."""
         params, tiling, row_bytes = self._params, self._shape.tiling, self._row_bytes
         self._maps.intermediate = rows_map(self._device, scratch, capacity, row_bytes, tiling.box_m)
         params.intermediate, params.counters, params.capacity = scratch, counters, capacity
         params.intermediate_scales = scales = scratch + aligned(capacity * row_bytes)
         params.partials = scales + aligned(capacity * self._scale_bytes)
         params.max_m_blocks = _max_m_blocks(self._shape, self._experts, capacity)
-        arguments = bytes(self._maps), bytes(params), *extra
-        self._kernel.launch(
-            *self._grid, *arguments, shared=SMEM_BYTES, pdl=True, cluster=tiling.cluster
-        )
 
 
 def run(problem: Problem) -> None:
@@ -147,5 +145,6 @@ def run(problem: Problem) -> None:
     size, words = gemms.scratch_bytes(capacity), counter_words(shape, counts.shape[0], capacity)
     scratch = x.new_empty(size + 4 * words, dtype=torch.uint8)
     counters = scratch.data_ptr() + size
-    clear.launch(1, 256, counters, words, pdl=True)
-    gemms.launch(capacity, counters, scratch.data_ptr())
+    clear.launch(1, 256, counters, words)
+    gemms.use_memory(capacity, counters, scratch.data_ptr())
+    gemms.launch()

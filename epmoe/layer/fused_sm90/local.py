@@ -1,8 +1,10 @@
 """A round in a world of one: `local.cu` and a sum, with no window and no handshake."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,14 +12,16 @@ from torch import Tensor
 from epmoe import jit
 from epmoe.config import scales_per_row
 from epmoe.exchange import Exchange
-from epmoe.exchange.port import CudaPort, LocalPairs, begin_local_round, local_port
+from epmoe.exchange.port import LocalPairs, Routing, begin_local_round, local_port
 from epmoe.experts.sm90.launch import STRUCTS, GroupedGemms, aligned, counter_words
 from epmoe.experts.sm90.shapes import CACHED_RUNS, SMALL, SORTED_PAIRS, Shape
 from epmoe.formats import BLOCK_FP8
+from epmoe.jit.structs import Struct
 from epmoe.labels import labelled
 from epmoe.layer.fused_sm90.round import FusedRound
 from epmoe.layer.fused_sm90.tilings import gathering
 from epmoe.layer.parts import Experts, SharedExperts
+from epmoe.layer.rounds import Parts
 from epmoe.routing.grouping import Grouping
 
 _PATH = Path(__file__).with_suffix(".cu")
@@ -62,14 +66,9 @@ def _ranges(shape_for: Callable[[int], Shape], low: int, high: int) -> dict[Shap
 class LocalRound(FusedRound):
     """The call's own T picks the tiling and sizes the scratch memory."""
 
-    def __init__(
-        self,
-        exchange: Exchange,
-        experts: Experts,
-        shared: SharedExperts | None,
-        batch_invariant: bool,
-    ) -> None:
-        super().__init__(exchange, experts, shared, batch_invariant)
+    def __init__(self, exchange: Exchange, parts: Parts, batch_invariant: bool) -> None:
+        super().__init__(exchange, parts, batch_invariant)
+        experts = parts["experts"]
         config, count, sms = exchange.config, len(experts.down), jit.sm_count(exchange.device)
 
         def shape_for(tokens: int) -> Shape:
@@ -85,61 +84,64 @@ class LocalRound(FusedRound):
         Grouping.load(count, self._device)
         local_port(exchange)
 
-    def _gemms(self, experts: Experts, tokens: int) -> GroupedGemms:
+    def _size_for(self, exchange: Exchange, experts: Experts, tokens: int) -> int:
+        config, count = self._config, tokens * self._config.top_k
         shape = next(shape for shape, most in self._most_tokens.items() if tokens <= most)
-        if (gemms := self._launches.get(shape)) is None:
-            form = tuple(self._most_tokens), self._config.top_k, self._count, self._device
-            gemms = GroupedGemms(_kernels(*form)[shape], shape, experts._weights)
-            self._launches[shape] = gemms
-        return gemms
+        if shape not in self._launches:
+            kernels = _kernels(tuple(self._most_tokens), config.top_k, self._count, self._device)
+            self._launches[shape] = GroupedGemms(kernels[shape], shape, experts._weights)
+        self._gemms, self._prepared_for = self._launches[shape], ()
+        self._groups = count > SORTED_PAIRS or self._count > CACHED_RUNS
+        sizes = (
+            self._gemms.scratch_bytes(count),
+            count * config.hidden * config.dtype.itemsize,  # the results
+            4 * Grouping.load(self._count, self._device).words(count) * self._groups,
+            tokens * config.hidden * bool(config.quantize),  # x in FP8
+            4 * tokens * scales_per_row(config),
+        )
+        *self._starts, end = itertools.accumulate(map(aligned, sizes))
+        return end
 
-    def run(
+    def _launch(
         self,
         exchange: Exchange,
-        experts: Experts,
         shared: SharedExperts | None,
         x: Tensor,
-        ids: Tensor,
-        weights: Tensor,
+        tokens: int,
+        routing: Routing,
         active: Tensor | None,
         out: Tensor,
+        scratch: int,
+        stream: int,
     ) -> None:
-        self._follow_weights(experts, shared)
-        port, config, (tokens, hidden) = begin_local_round(exchange), self._config, x.shape
-        assert isinstance(port, CudaPort)
+        port: Any = begin_local_round(exchange)
         if not tokens:
             return
-        gemms, count, grouping = self._gemms(experts, tokens), tokens * config.top_k, None
-        if count > SORTED_PAIRS or self._count > CACHED_RUNS:
-            grouping = Grouping.load(self._count, self._device)
-
-        # One allocation, as each costs the host 2 us: the GEMMs' own, results, slots, x, scales.
-        results = gemms.scratch_bytes(count)
-        words = results + aligned(count * hidden * x.itemsize)
-        end = copy = scales = words + (aligned(4 * grouping.words(count)) if grouping else 0)
-        if config.quantize:
-            scales = copy + aligned(tokens * hidden)
-            end = scales + 4 * tokens * scales_per_row(config)
-        scratch = torch.empty(end, dtype=torch.uint8, device=self._device)
-        start = scratch.data_ptr()
-
-        pairs, rows = port.pairs(ids, active), _Rows(x=x.data_ptr(), results=start + results)
+        results, words, copy, scales = self._starts
+        pairs, rows = port.set_routing(routing, tokens, active), self._gemms.launch.args.rows
+        rows.x = source = x.data_ptr()
         quantized = shared_rows = gates = None
-        if config.quantize:
-            rows.x, rows.scales = quantized = start + copy, start + scales
-            port.copy_rows(x, tokens, *quantized)
+        if self._config.quantize:
+            rows.x, rows.scales = quantized = scratch + copy, scratch + scales
+            port.copy_rows(source, tokens, *quantized)
         if shared is not None:
             gates = shared._gates(x, self._invariant)
             shared_rows = self._run_shared(shared, x, quantized)
-        if grouping:
-            grouping.launch(ids, None if port.are_local(active) else pairs, start + words)
-            rows.offsets = start + words + 4 * grouping.first_offset
-            rows.slots = start + words + 4 * grouping.first_slot
-        self.fused_experts(gemms, count, start, pairs, bytes(rows))
-        port.sum(start + results, 0, pairs, weights, shared_rows, gates, out)
+        if self._groups:
+            grouping = Grouping.load(self._count, self._device)
+            grouping.launch(pairs, scratch + words)
+            rows.offsets = scratch + words + 4 * grouping.first_offset
+            rows.slots = scratch + words + 4 * grouping.first_slot
+        if scratch != self._prepared_for:
+            self._gemms.use_memory(pairs.count, self._counters.data_ptr(), scratch)
+            self._prepared_for, rows.results = scratch, scratch + results
+            if not self._groups:
+                rows.offsets = None
+        self.fused_experts(pairs, stream)
+        port.sum(scratch + results, 0, out.data_ptr(), shared_rows, gates, stream)
 
     @labelled
-    def fused_experts(
-        self, gemms: GroupedGemms, capacity: int, scratch: int, pairs: bytes, rows: bytes
-    ) -> None:
-        gemms.launch(capacity, self._counters.data_ptr(), scratch, pairs, rows)
+    def fused_experts(self, pairs: Struct, stream: int) -> None:
+        launch = self._gemms.launch
+        launch.args.pairs = pairs
+        launch(stream)

@@ -1,18 +1,24 @@
 """What the fused rounds of one rank and of several have in common."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules import module as modules
 
 from epmoe import jit
+from epmoe.checks import is_dense
 from epmoe.errors import InputError
 from epmoe.exchange import Exchange
+from epmoe.exchange.port import Routing
 from epmoe.experts.ffn import kernel_family
-from epmoe.experts.sm90.launch import GroupedGemms, counter_words, load
+from epmoe.experts.sm90.launch import GroupedGemms, aligned, counter_words, load
 from epmoe.experts.sm90.shapes import Shape, choose_shape
-from epmoe.layer.parts import Experts, SharedExperts
+from epmoe.layer.parts import Experts, Router, ServerRouter, SharedExperts
+from epmoe.layer.rounds import Given, Parts, Round
+from epmoe.routing.few_tokens import FewTokenRouter
+from epmoe.routing.logits import FEW_TOKENS
 
 
 def fusion_obstacle(exchange: Exchange, experts: Experts) -> str | None:
@@ -30,64 +36,131 @@ def fusion_obstacle(exchange: Exchange, experts: Experts) -> str | None:
     return None
 
 
-def _state(experts: Experts | None) -> tuple[list[object], list[int]]:
-    """What the kernels were compiled for, and where the weights lie. It is read in every call."""
+def _form(experts: Experts | None) -> list[object]:
+    """What the kernels were compiled for."""
     if experts is None:
-        return [], []
-    form: list[object] = [experts.activation]
-    addresses = []
-    for tensor in experts._parameters.values():
-        if tensor is None:
-            form.append(None)
-        else:
-            addresses.append(address := tensor.data_ptr())
-            form += tensor.dtype, tensor.shape, tensor.device, tensor.is_contiguous(), address % 16
-    return form, addresses
+        return []
+    tensors = [(name, t) for name, t in experts._parameters.items() if t is not None]
+    return [experts.activation, *((n, t.dtype, t.shape, t.device, is_dense(t)) for n, t in tensors)]
 
 
-class FusedRound(ABC):
-    """One layer's kernels and counters. Its launches follow the weights if those move."""
+def _fingerprint(parts: Parts) -> list[object]:
+    """Differs if the prepared launches are out of date. It is taken in every call."""
+    marks: list[object] = []
+    for part in parts.values():
+        if part is not None:
+            marks += id(part), part.__dict__.get("activation")
+            for tensor in part._parameters.values():
+                if tensor is not None:
+                    marks += tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.is_contiguous()
+    return marks
 
-    def __init__(
-        self,
-        exchange: Exchange,
-        experts: Experts,
-        shared: SharedExperts | None,
-        batch_invariant: bool,
-    ) -> None:
-        self._config, self._device = exchange.config, exchange.device
-        self._invariant = batch_invariant
-        self._states = _state(experts), _state(shared)
-        self._launches: dict[Shape, GroupedGemms] = {}  # of the routed experts
+
+def _must_be_called(router: nn.Module) -> bool:
+    """Whether it has hooks, or plain attributes that its prepared launches would not see."""
+    hooks = router._forward_hooks or router._forward_pre_hooks
+    if hooks or modules._global_forward_hooks or modules._global_forward_pre_hooks:
+        return True
+    own = router.__dict__
+    return "forward" in own or own.get("bias") is not None or own.get("logit_bias") is not None
+
+
+class FusedRound(Round):
+    """One layer's launches, prepared so that a call only fills in addresses and sizes.
+
+    The launches follow the weights if those move. A call takes one block of scratch memory
+    straight from PyTorch's allocator, since making a tensor costs the host about as much as a launch.
+    """
+
+    _gemms: GroupedGemms  # for rounds of the latest size
+    _prepared_for: object  # what its arguments were last set for
+
+    def __init__(self, exchange: Exchange, parts: Parts, batch_invariant: bool) -> None:
+        super().__init__(exchange, parts, batch_invariant)
+        self._forms = _form(parts["experts"]), _form(parts.get("shared"))
         self._shared_counters: dict[int, Tensor] = {}
+        self._follow_weights(parts)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_launches": {}}  # a kernel cannot be copied
+        # A launch cannot be copied. The next call prepares new ones.
+        return vars(self) | {
+            "_marks": None,
+            "_router": None,
+            "_launches": {},
+            "_gemms": None,
+            "_prepared_for": (),
+        }
 
-    @abstractmethod
-    def run(
-        self,
-        exchange: Exchange,
-        experts: Experts,
-        shared: SharedExperts | None,
-        x: Tensor,
-        ids: Tensor,
-        weights: Tensor,
-        active: Tensor | None,
-        out: Tensor,
-    ) -> None:
-        """Tensors are dense and checked."""
-
-    def _follow_weights(self, experts: Experts, shared: SharedExperts | None) -> None:
-        states = _state(experts), _state(shared)
-        if states == self._states:
-            return
-        if [form for form, _ in states] != [form for form, _ in self._states]:
+    def _follow_weights(self, parts: Parts) -> None:
+        if (_form(parts["experts"]), _form(parts.get("shared"))) != self._forms:
             raise InputError(
                 "the experts of a fused layer have changed their dtype, shape, device or "
                 "activation; build a new MoELayer"
             )
-        self._states, self._launches = states, {}
+        self._launches: dict[Shape, GroupedGemms] = {}  # of the routed experts
+        self._router, self._router_bytes = None, 0
+        self._sized_for, self._bytes = -1, 0
+        config, router = self._config, parts.get("router")
+        if router is not None and type(router) in (Router, ServerRouter):
+            plain = router.logit_bias is None and not self._invariant
+            if plain and FewTokenRouter.serves(config, self._device, router.weight, router.bias):
+                form = config.top_k, router._logits_dtype(config.dtype), router._options
+                self._router = FewTokenRouter(router.weight, router.bias, *form)
+                self._router_bytes = aligned(self._router.scratch_bytes)
+        self._marks = _fingerprint(parts)
+
+    def run(
+        self,
+        exchange: Exchange,
+        parts: Parts,
+        x: Tensor,
+        given: Given,
+        active: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        index = self._device.index
+        if torch._C._cuda_getDevice() != index:
+            with torch.cuda.device(index):
+                return self.run(exchange, parts, x, given, active, out)
+        if _fingerprint(parts) != self._marks:
+            self._follow_weights(parts)
+        tokens, router = x.shape[0], self._router
+        if tokens != self._sized_for:
+            self._bytes = self._router_bytes + self._size_for(exchange, parts["experts"], tokens)
+            self._sized_for = tokens
+        stream = torch._C._cuda_getCurrentRawStream(index)
+        scratch = torch._C._cuda_cudaCachingAllocator_raw_alloc(self._bytes or 1, stream)
+        try:
+            own = given is None and 0 < tokens <= FEW_TOKENS
+            if own and router is not None and not _must_be_called(parts["router"]):
+                routing = router.route(x.data_ptr(), tokens, scratch, stream)
+            else:
+                tensors = self._routing(parts, x, given)  # alive until the last launch is queued
+                routing = Routing.of(*tensors)
+            rest = scratch + self._router_bytes
+            self._launch(
+                exchange, parts.get("shared"), x, tokens, routing, active, out, rest, stream
+            )
+        finally:
+            torch._C._cuda_cudaCachingAllocator_raw_delete(scratch)
+
+    @abstractmethod
+    def _size_for(self, exchange: Exchange, experts: Experts, tokens: int) -> int:
+        """Get ready for rounds of so many tokens, and return the bytes of their scratch memory."""
+
+    @abstractmethod
+    def _launch(
+        self,
+        exchange: Exchange,
+        shared: SharedExperts | None,
+        x: Tensor,
+        tokens: int,
+        routing: Routing,
+        active: Tensor | None,
+        out: Tensor,
+        scratch: int,
+        stream: int,
+    ) -> None: ...
 
     def _staged_shape(self, experts: Experts, capacity: int) -> Shape:
         """What `expert_ffn` would run."""
@@ -104,7 +177,7 @@ class FusedRound(ABC):
         weights, count, tokens = shared._weights, len(shared.down), len(x)
         operand = quantized if weights.format.quantize else (x.data_ptr(), 0)
         if operand is None or kernel_family(x.device, shared.down.dtype) != "hopper":
-            return shared._run_on_all(x, self._invariant)
+            return shared._run_on_all(x.detach(), self._invariant)
         rows, scales = operand
         y, capacity = x.new_empty((count, *x.shape)), count * tokens
         shape = self._staged_shape(shared, capacity)
@@ -112,7 +185,8 @@ class FusedRound(ABC):
         gemms = GroupedGemms(load(shape, x.device)[1], shape, weights)
         gemms.read_rows(rows, tokens, scales, counts=0, out=y.data_ptr())
         scratch = x.new_empty(gemms.scratch_bytes(capacity), dtype=torch.uint8)
-        gemms.launch(capacity, counters.data_ptr(), scratch.data_ptr())
+        gemms.use_memory(capacity, counters.data_ptr(), scratch.data_ptr())
+        gemms.launch()
         return y
 
     def _counters_for_shared(self, words: int) -> Tensor:

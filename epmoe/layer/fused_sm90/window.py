@@ -10,7 +10,16 @@ from torch import Tensor
 from epmoe import jit
 from epmoe.config import MoEConfig
 from epmoe.exchange import Exchange
-from epmoe.exchange.port import CommContext, ExpertPort, port_constants
+from epmoe.exchange.port import (
+    CommContext,
+    ExpertPort,
+    Routing,
+    begin_round,
+    end_round,
+    is_profiled,
+    port_constants,
+    skip_experts,
+)
 from epmoe.experts.sm90.launch import STRUCTS, GroupedGemms, counter_words
 from epmoe.experts.sm90.shapes import SMALL, Shape
 from epmoe.formats import BLOCK_FP8
@@ -18,6 +27,7 @@ from epmoe.labels import labelled
 from epmoe.layer.fused_sm90.round import FusedRound
 from epmoe.layer.fused_sm90.tilings import gathering
 from epmoe.layer.parts import Experts, SharedExperts
+from epmoe.layer.rounds import Parts
 
 
 def _source(config: MoEConfig, world: int, shape: Shape, profile: bool) -> jit.KernelSource:
@@ -53,14 +63,9 @@ def _kernel(
 class WindowRound(FusedRound):
     """This rank cannot know how many rows will come, so `max_tokens` picks its one tiling."""
 
-    def __init__(
-        self,
-        exchange: Exchange,
-        experts: Experts,
-        shared: SharedExperts | None,
-        batch_invariant: bool,
-    ) -> None:
-        super().__init__(exchange, experts, shared, batch_invariant)
+    def __init__(self, exchange: Exchange, parts: Parts, batch_invariant: bool) -> None:
+        super().__init__(exchange, parts, batch_invariant)
+        experts, shared = parts["experts"], parts.get("shared")
         config, world, count = exchange.config, exchange.world_size, len(experts.down)
         self._capacity = config.max_tokens * world * min(config.top_k, count)
         # Dispatch quantises the rows anyway, so shared experts that want them so take its copy.
@@ -74,41 +79,48 @@ class WindowRound(FusedRound):
             count / jit.sm_count(self._device),
         )
         self._counters = self._zeros(counter_words(self._shape, count, self._capacity))
-        self._gemms(exchange, experts)  # in mid-round, compiling would run down peers' timeouts
+        # Now: in mid-round, compiling would count against the peers' timeout.
+        self._size_for(exchange, experts, 0)
 
-    def _gemms(self, exchange: Exchange, experts: Experts) -> GroupedGemms:
-        if (gemms := self._launches.get(shape := self._shape)) is None:
-            profile = ExpertPort(exchange).profile
-            kernel = _kernel(self._config, exchange.world_size, shape, profile, self._device)
-            gemms = self._launches[shape] = GroupedGemms(kernel, shape, experts._weights)
-        return gemms
+    def _size_for(self, exchange: Exchange, experts: Experts, tokens: int) -> int:
+        if not self._capacity:
+            return 0
+        if (shape := self._shape) not in self._launches:
+            form = exchange.world_size, shape, is_profiled(exchange), self._device
+            gemms = GroupedGemms(_kernel(self._config, *form), shape, experts._weights)
+            self._gemms = self._launches[shape] = gemms
+            self._prepared_for = ()
+        return self._gemms.scratch_bytes(self._capacity)
 
-    def run(
+    def _launch(
         self,
         exchange: Exchange,
-        experts: Experts,
         shared: SharedExperts | None,
         x: Tensor,
-        ids: Tensor,
-        weights: Tensor,
+        tokens: int,
+        routing: Routing,
         active: Tensor | None,
         out: Tensor,
+        scratch: int,
+        stream: int,
     ) -> None:
-        self._follow_weights(experts, shared)
         gates = None if shared is None else shared._gates(x, self._invariant)
-        port, shared_rows = ExpertPort(exchange), None
-        port.send(x, ids, weights, active, self._keeps_own)
-        if shared is not None and len(x):
-            shared_rows = self._run_shared(shared, x, port.own_rows() if self._keeps_own else None)
+        port, shared_rows = begin_round(exchange), None
+        port.send(x.data_ptr(), tokens, routing, active, self._keeps_own, stream)
+        if shared is not None and tokens:
+            shared_rows = self._run_shared(shared, x, port.own_rows if self._keeps_own else None)
         if self._capacity:
-            self.fused_experts(port, self._gemms(exchange, experts))
+            self.fused_experts(port, scratch, stream)
         else:
-            port.skip_experts()
-        port.sum(out, shared_rows, gates)
+            skip_experts(exchange)
+        port.sum(out.data_ptr(), tokens, shared_rows, gates, stream)
+        end_round(exchange)
 
     @labelled
-    def fused_experts(self, port: ExpertPort, gemms: GroupedGemms) -> None:
-        size = gemms.scratch_bytes(self._capacity)
-        scratch = torch.empty(size, dtype=torch.uint8, device=self._device)
+    def fused_experts(self, port: ExpertPort, scratch: int, stream: int) -> None:
+        gemms = self._gemms
+        if (scratch, port.comm) != self._prepared_for:
+            gemms.use_memory(self._capacity, self._counters.data_ptr(), scratch)
+            gemms.launch.args.comm, self._prepared_for = port.comm, (scratch, port.comm)
         port.admit_experts()
-        gemms.launch(self._capacity, self._counters.data_ptr(), scratch.data_ptr(), port.comm)
+        gemms.launch(stream)

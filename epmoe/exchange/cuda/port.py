@@ -1,0 +1,66 @@
+"""The host's side of port.cuh."""
+
+from torch import Tensor
+
+from epmoe.exchange.cuda.backend import CudaBackend
+from epmoe.exchange.cuda.plan import Call, Halves, Routing
+from epmoe.jit import address
+
+
+class ExpertPort:
+    """A round in which an experts' kernel is dispatch's receiving half and combine's put.
+
+    The calls are `send`, then that kernel after `admit_experts`, then `sum`. Tensors are dense and
+    checked, and `stream` is the current one.
+    """
+
+    def __init__(self, backend: CudaBackend) -> None:
+        self._backend, self.comm = backend, backend.comm
+        self._dispatch = backend.prepare(backend.plan.expert.dispatch)
+        self._combine = backend.prepare(backend.plan.expert.combine)
+        self._input, self._call = self._dispatch.args.input, self._combine.args.call
+        regions, rank = backend.regions, self.comm.rank
+        # Of this rank's tokens as dispatch quantised them, and of their scales.
+        self.own_rows = regions["rows"][rank].data_ptr(), regions["scales"][rank].data_ptr()
+
+    def send(
+        self,
+        x: int,
+        tokens: int,
+        routing: Routing,
+        active: Tensor | None,
+        keep_own: bool,
+        stream: int,
+    ) -> None:
+        """With `keep_own`, every row also goes to `own_rows`."""
+        backend, given = self._backend, self._input
+        given.x, given.tokens, given.keeps_own = x, tokens, keep_own
+        given.ids, given.ids_are_wide, given.weights, given.weight_type = routing
+        given.active = None if active is None else active.data_ptr()
+        given.active_per_pair = active is not None and active.dim() == 2
+        if backend.gated:
+            backend.gate(Call.RELEASE)
+        has_gate = backend.capped or backend.gated
+        self._dispatch.args.halves = Halves.SENDING if has_gate else Halves.SENDING | Halves.OPEN
+        self._dispatch(stream)
+
+    def admit_experts(self) -> None:
+        """Ahead of a kernel that takes every SM and then waits for a dispatch."""
+        if self._backend.capped or self._backend.gated:
+            self._backend.gate(Call.DISPATCH + 1)
+
+    def sum(
+        self, out: int, tokens: int, shared: Tensor | None, gates: Tensor | None, stream: int
+    ) -> None:
+        """Combine. `shared` [S, T, H] is added last, scaled by `gates` [S, T]."""
+        call, combine, halves = self._call, self._combine, Halves.BOTH
+        call.out, call.tokens, call.shared_experts = out, tokens, 0
+        if shared is not None:
+            call.shared, call.shared_experts = shared.data_ptr(), shared.shape[0]
+            call.shared_gates = address(gates)
+        if self._backend.gated:
+            combine.args.halves, halves = Halves.SENDING, Halves.RECEIVING
+            combine(stream)
+            self._backend.gate(Call.COMBINE + 1)
+        combine.args.halves = halves
+        combine(stream)
