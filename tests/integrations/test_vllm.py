@@ -1,4 +1,4 @@
-"""The vLLM plugin, loaded and chosen by vLLM itself. scripts/test-vllm.sh runs all of it."""
+"""The vLLM plugin's switch, and its prepare and finalize. scripts/test-vllm.sh runs all of it."""
 
 import os
 import sys
@@ -9,9 +9,11 @@ from harness import on_ranks
 
 from epmoe import ConfigError, InputError, reference
 from epmoe.integrations.vllm import register
+from epmoe.integrations.vllm.report import layer_paths
 from integrations.servers import PATIENCE, ROOM, STEPS, Model, alias_deep_ep, needs
 
 on_four_ranks = on_ranks(4, transports=["host"], timeout=PATIENCE)
+OWN_KERNEL = {"moe_backend": "triton"}  # one way to rule out the whole layer
 
 
 def load_plugins(switch):
@@ -53,7 +55,9 @@ def test_switched_off_vllm_keeps_its_own_choice(rank):
     assert "epmoe.integrations.vllm" in sys.modules
     assert "EPMOE_VLLM" not in envs.compile_factors()
     with vllm.serving(rank):
-        kernel = vllm.kernel_of(vllm.build_layer(Model(rank, 64, torch.float32), "moe"))
+        layer = vllm.build_layer(Model(rank, 64, torch.float32), "moe")
+    kernel = vllm.kernel_of(layer)
+    assert layer_paths(layer) == []
     assert type(kernel.prepare_finalize).__name__ == "MoEPrepareAndFinalizeNaiveDPEPModular"
     assert type(kernel.fused_experts) is vllm.UnpaddedExperts
 
@@ -66,8 +70,11 @@ def test_layer_set_up_selects_epmoe(rank):
 
     assert "EPMOE_VLLM" in envs.compile_factors()
     model = Model(rank, 64, torch.float32)
-    with vllm.serving(rank):
-        first, second = (vllm.kernel_of(vllm.build_layer(model, name)) for name in "ab")
+    with vllm.serving(rank, **OWN_KERNEL):
+        layers = torch.nn.ModuleList(vllm.build_layer(model, name) for name in "ab")
+    path = "prepare/finalize, as the whole layer cannot serve --moe-backend=triton"
+    assert layer_paths(layers) == [path, path]
+    first, second = map(vllm.kernel_of, layers)
     assert type(first.prepare_finalize).__name__ == "EpmoePrepareAndFinalize"
     assert type(first.fused_experts) is vllm.PaddedExperts
     assert first.prepare_finalize.exchange is second.prepare_finalize.exchange
@@ -81,7 +88,7 @@ def test_layer_set_up_selects_epmoe(rank):
 def test_kernel_matches_the_reference(rank, experts, dtype, count):
     vllm = load_plugins("1")
     model = Model(rank, 64, dtype, experts=count)
-    with vllm.serving(rank) as config:
+    with vllm.serving(rank, **OWN_KERNEL) as config:
         layer = vllm.build_layer(model, "moe", [getattr(vllm, experts)])
         assert torch.equal(layer.routed_experts.expert_map, model.expert_map)
         kernel = vllm.kernel_of(layer)
@@ -104,7 +111,7 @@ def test_whole_layers_match_the_reference(rank):
     def route(hidden_states, gating_output, topk, renormalize):
         return reference.route(gating_output, topk)
 
-    with vllm.serving(rank) as config:
+    with vllm.serving(rank, **OWN_KERNEL) as config:
         layers = [
             vllm.build_layer(model, f"layers.{index}.moe", custom_routing_function=route)
             for index, model in enumerate(models)
@@ -126,7 +133,7 @@ def test_weights_on_the_input(rank, experts):
     model = Model(rank, 64, torch.float32, top_k=1)
     x, ones, ids = model.draw(STEPS[0])
     weights = torch.rand(ones.shape, generator=torch.Generator().manual_seed(rank.index))
-    with vllm.serving(rank):
+    with vllm.serving(rank, **OWN_KERNEL):
         kernel = vllm.kernel_of(vllm.build_layer(model, "moe", [getattr(vllm, experts)]))
         out = vllm.apply(kernel, model, x, weights, ids, weight_on_input=True)
     model.verify(out, x * weights, ones, ids)
@@ -136,6 +143,7 @@ def test_weights_on_the_input(rank, experts):
 @on_four_ranks
 def test_refusals(rank):
     vllm = load_plugins("1")
+    from vllm.config import LoRAConfig
     from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
     from vllm.model_executor.layers.fused_moe.oracle import base
 
@@ -146,7 +154,7 @@ def test_refusals(rank):
     ]:
         with vllm.serving(rank, **options), pytest.raises(ConfigError, match=message):
             vllm.build_layer(model, "moe")
-    with vllm.serving(rank) as config:
+    with vllm.serving(rank, **OWN_KERNEL) as config:
         layer = vllm.build_layer(model, "moe")
         moe, kernel = layer.moe_config, vllm.kernel_of(layer)
         with vllm.step(config, (1, 1, 1, 1)), pytest.raises(InputError, match="2 tokens, above"):
@@ -160,6 +168,6 @@ def test_refusals(rank):
             with pytest.raises(ConfigError, match=option):
                 vllm.build_layer(model, option)
             setattr(config.parallel_config, option, False)
-        moe.is_lora_enabled = True
+        config.lora_config = LoRAConfig()
         with pytest.raises(ConfigError, match="LoRA"):
-            vllm.unquantized.select_unquantized_moe_backend(moe)
+            vllm.build_layer(model, "lora")

@@ -1,9 +1,11 @@
-"""Makes vLLM's layer set-up choose epmoe. vLLM has no registry of all-to-all backends.
+"""Makes vLLM's layer set-up choose epmoe: its whole layer, or else its prepare and finalize.
 
-Its MoE layers are given a backend name of our own. No test of vLLM's matches that name, so it
-chooses no expert kernel that assumes another backend's layout.
+vLLM has no registry of all-to-all backends. MoE layers that exchange tokens are given a backend
+name of our own. No test of vLLM's matches that name, so it chooses no expert kernel that assumes
+another backend's layout.
 """
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -12,22 +14,24 @@ from typing import Any
 
 import torch
 from vllm import envs
-from vllm.distributed import get_ep_group
-from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe import all2all_utils
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, FusedMoEParallelConfig
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEActivationFormat
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+from vllm.model_executor.layers.quantization.online.requantization import (
+    skip_checkpoint_backend_selection,
+)
 
-from epmoe.config import MoEConfig
 from epmoe.errors import ConfigError
-from epmoe.exchange import Exchange
+from epmoe.integrations.vllm.exchanges import config_of, group_exchange
+from epmoe.integrations.vllm.limits import obstacle
+from epmoe.integrations.vllm.methods import method_in_place_of
 from epmoe.integrations.vllm.prepare_finalize import EpmoePrepareAndFinalize
+from epmoe.integrations.vllm.runner import take_over_runners
 
 _BACKEND = "epmoe"
 _REPLACED = "allgather_reducescatter"
-_TIMEOUT = 300.0  # a server's ranks drift apart by minutes while they compile
-
-_log = init_logger("vllm.epmoe")  # vLLM prints only the loggers under its own
 
 
 @functools.cache
@@ -37,6 +41,8 @@ def install(switch: str) -> None:
     _rename_backend(switch)
     _declare_format()
     _supply_prepare_finalize()
+    _supply_method(switch)
+    take_over_runners()
 
 
 def _rename_backend(switch: str) -> None:
@@ -45,19 +51,20 @@ def _rename_backend(switch: str) -> None:
     def make(*args: Any, **kwargs: Any) -> FusedMoEParallelConfig:
         made = original(*args, **kwargs)
         given = inspect.signature(original).bind(*args, **kwargs).arguments
+        for option in ("enable_elastic_ep", "enable_dbo", "use_ubatching"):
+            if getattr(given["vllm_parallel_config"], option):
+                raise ConfigError(f"epmoe's vLLM plugin does not support {option}")
         if not made.use_all2all_kernels:
-            raise ConfigError(
-                f"{switch}=1, but this MoE layer exchanges no tokens: "
-                "pass --enable-expert-parallel and a --data-parallel-size above 1"
-            )
+            if made.dp_size > 1 or made.is_sequence_parallel:
+                raise ConfigError(
+                    f"with {switch}=1, data and sequence parallelism need --enable-expert-parallel"
+                )
+            return made
         if made.all2all_backend != _REPLACED:
             raise ConfigError(
                 f"{switch}=1 takes the place of --all2all-backend={_REPLACED}, but the backend is "
                 f"{made.all2all_backend!r}: pass that option, or unset {switch}"
             )
-        for option in ("enable_elastic_ep", "enable_dbo", "use_ubatching"):
-            if getattr(given["vllm_parallel_config"], option):
-                raise ConfigError(f"epmoe's vLLM plugin does not support {option}")
         return replace(made, all2all_backend=_BACKEND)
 
     FusedMoEParallelConfig.make = staticmethod(make)
@@ -71,11 +78,7 @@ def _declare_format() -> None:
     original = FusedMoEConfig.activation_format.fget
 
     def activation_format(moe: FusedMoEConfig) -> FusedMoEActivationFormat:
-        if not _is_ours(moe):
-            return original(moe)
-        if moe.is_lora_enabled:
-            raise ConfigError("epmoe's vLLM plugin does not support LoRA")
-        return FusedMoEActivationFormat.PaddedStandard
+        return FusedMoEActivationFormat.PaddedStandard if _is_ours(moe) else original(moe)
 
     FusedMoEConfig.activation_format = property(activation_format)
 
@@ -93,14 +96,8 @@ def _supply_prepare_finalize() -> None:
                 "epmoe's vLLM plugin cannot feed a monolithic expert kernel, which routes by "
                 "itself: choose another with --moe-backend"
             )
-        config = MoEConfig(
-            num_experts=moe.num_experts,
-            top_k=moe.experts_per_token,
-            hidden=moe.hidden_dim,
-            max_tokens=-(-moe.max_num_tokens // moe.sp_size),
-            dtype=given.get("input_dtype") or moe.in_dtype,
-        )
-        exchange = _shared_exchange(config, get_ep_group().cpu_group, torch.device(moe.device))
+        config = config_of(moe, given.get("input_dtype") or moe.in_dtype)
+        exchange = group_exchange(config, torch.device(moe.device))
         return EpmoePrepareAndFinalize(exchange, moe.sp_size)
 
     # vLLM's modules import the function by name.
@@ -109,13 +106,27 @@ def _supply_prepare_finalize() -> None:
             vars(module)["maybe_make_prepare_finalize"] = make
 
 
-@functools.cache
-def _shared_exchange(
-    config: MoEConfig, group: torch.distributed.ProcessGroup, device: torch.device
-) -> Exchange:
-    """One for all layers of a shape, open for as long as the process lives."""
-    exchange = Exchange(config, group=group, device=device, timeout=_TIMEOUT)
-    _log.info("epmoe exchanges tokens on its %s transport: %s", exchange.transport, config)
-    if exchange.transport == "collective":
-        _log.warning("That transport waits on the host in each call: it needs --enforce-eager")
-    return exchange
+def _supply_method(switch: str) -> None:
+    original = RoutedExperts._get_quant_method
+
+    def choose(
+        layer: RoutedExperts, prefix: str, quant_config: Any, moe_config: FusedMoEConfig
+    ) -> Any:
+        if moe_config.is_lora_enabled:
+            raise ConfigError("epmoe's vLLM plugin does not support LoRA")
+        # To learn the kind of weights, vLLM need not have a kernel of its own for them.
+        likely = quant_config is None or isinstance(quant_config, Fp8Config)
+        with skip_checkpoint_backend_selection() if likely else contextlib.nullcontext():
+            stock = original(layer, prefix, quant_config, moe_config)
+        reason = obstacle(layer, stock)
+        if reason is None:
+            return method_in_place_of(stock, layer)
+        if not _is_ours(moe_config):
+            raise ConfigError(
+                f"{switch}=1, but epmoe's layer cannot serve {reason} ({prefix}): "
+                f"change that, or unset {switch}"
+            )
+        layer.epmoe_obstacle = reason
+        return original(layer, prefix, quant_config, moe_config) if likely else stock
+
+    RoutedExperts._get_quant_method = choose

@@ -6,12 +6,18 @@ import functools
 import torch
 from vllm.config import (
     DeviceConfig,
+    KernelConfig,
     ParallelConfig,
     SchedulerConfig,
     VllmConfig,
     set_current_vllm_config,
 )
-from vllm.distributed import get_ep_group, init_distributed_environment, initialize_model_parallel
+from vllm.distributed import (
+    destroy_model_parallel,
+    get_ep_group,
+    init_distributed_environment,
+    initialize_model_parallel,
+)
 from vllm.distributed.device_communicators.all2all import AgRsAll2AllManager
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe import modular_kernel as mk
@@ -89,11 +95,18 @@ class BatchedExperts(PaddedExperts):
             output[e, :count] = reference.expert(hidden_states[e, :count], w1[e], w2[e])
 
 
-def make_config(index, size, **parallel):
-    parallel = {"enable_expert_parallel": True, "data_parallel_size": size, **parallel}
+def make_config(index, size, tp=1, dp=None, moe_backend="auto", **parallel):
+    """Ranks beyond `tp * dp` form further servers."""
+    dp = dp or size // tp
+    parallel = {"enable_expert_parallel": True, "distributed_executor_backend": "mp", **parallel}
+    parallel = ParallelConfig(
+        data_parallel_size=dp, data_parallel_rank=index // tp % dp, **parallel
+    )
+    parallel.tensor_parallel_size = tp  # afterwards, as vLLM would count the GPUs
     return VllmConfig(
         device_config=DeviceConfig(device="cpu"),
-        parallel_config=ParallelConfig(data_parallel_rank=index, **parallel),
+        kernel_config=KernelConfig(moe_backend=moe_backend),
+        parallel_config=parallel,
         scheduler_config=SchedulerConfig(
             max_num_batched_tokens=ROOM, max_num_seqs=ROOM, max_model_len=ROOM,
             is_encoder_decoder=False,
@@ -105,19 +118,28 @@ def make_config(index, size, **parallel):
 def _join(index, size):
     with set_current_vllm_config(make_config(index, size)):
         init_distributed_environment(1, 0, local_rank=index, backend="gloo")
-        initialize_model_parallel(backend="gloo")
-        group = get_ep_group()
-        group.device_communicator.all2all_manager = AgRsAll2AllManager(group.cpu_group)
     init_workspace_manager(torch.device("cpu"))
     mk.PIN_MEMORY = False  # pinning needs a GPU driver
 
 
+@functools.lru_cache(maxsize=1)
+def _form_groups(tp, dp):
+    destroy_model_parallel()
+    initialize_model_parallel(tp, backend="gloo")
+    group = get_ep_group()
+    if dp > 1:
+        group.device_communicator.all2all_manager = AgRsAll2AllManager(group.cpu_group)
+
+
 @contextlib.contextmanager
-def serving(rank, **parallel):
+def serving(rank, **options):
     _join(rank.index, rank.size)
-    config = make_config(rank.index, rank.size, **parallel)
-    with set_current_vllm_config(config), torch.inference_mode():
-        yield config
+    config = make_config(rank.index, rank.size, **options)
+    parallel = config.parallel_config
+    with set_current_vllm_config(config):
+        _form_groups(parallel.tensor_parallel_size, parallel.data_parallel_size)
+        with torch.inference_mode():
+            yield config
 
 
 def build_layer(model, name, candidates=(UnpaddedExperts, PaddedExperts), **options):
@@ -147,6 +169,6 @@ def apply(kernel, model, x, weights, ids, weight_on_input=False):
     )  # fmt: skip
 
 
-def step(config, tokens):
+def step(config, tokens, **more):
     mine = tokens[config.parallel_config.data_parallel_rank]
-    return set_forward_context(None, config, mine, torch.tensor(tokens, dtype=torch.int32))
+    return set_forward_context(None, config, mine, torch.tensor(tokens, dtype=torch.int32), **more)

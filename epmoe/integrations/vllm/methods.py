@@ -1,0 +1,71 @@
+"""vLLM's methods for plain and block-FP8 experts, less their kernels.
+
+They create and load the weights as vLLM's do, and leave them in the checkpoint's layout.
+"""
+
+from typing import Any
+
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.oracle.fp8 import pad_tp_shard_to_weight_blocks
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
+    UnquantizedFusedMoEMethod,
+)
+from vllm.model_executor.layers.quantization.fp8 import Fp8MoEMethod
+from vllm.model_executor.layers.quantization.online.requantization import (
+    skip_checkpoint_backend_selection,
+)
+
+from epmoe.integrations.vllm.whole_layer import WholeLayer
+
+
+class EpmoeMethod:
+    whole: WholeLayer | None = None  # made once the gate's weights are loaded too
+    experts_cls: object
+    is_monolithic = False
+    supports_internal_mk = True  # or the runner would gather the tokens of all ranks
+
+    def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
+        """None, so that no warm-up takes the layer for one of its kernel's."""
+
+    def process_weights_after_loading(self, layer: RoutedExperts) -> None:
+        """Overridden, as vLLM's would repack the weights for its own kernel."""
+
+    def apply(
+        self, layer: RoutedExperts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any
+    ) -> Tensor:
+        assert self.whole is not None
+        return self.whole.serve(x, topk_weights, topk_ids, None)
+
+
+class EpmoeUnquantizedMethod(EpmoeMethod, UnquantizedFusedMoEMethod):
+    def create_weights(self, layer: RoutedExperts, *args: Any, **kwargs: Any) -> None:
+        super().create_weights(layer, *args, **kwargs)
+        _clear_padding(layer)
+
+
+class EpmoeFp8Method(EpmoeMethod, Fp8MoEMethod):
+    def create_weights(self, layer: RoutedExperts, *args: Any, **kwargs: Any) -> None:
+        super().create_weights(layer, *args, **kwargs)
+        _clear_padding(layer)
+
+
+def _clear_padding(layer: RoutedExperts) -> None:
+    """The loaders write only what the checkpoint holds."""
+    moe = layer.moe_config
+    if moe.intermediate_size_per_partition != moe.intermediate_size_per_partition_unpadded:
+        layer.w13_weight.data.zero_()
+        layer.w2_weight.data.zero_()
+
+
+def method_in_place_of(stock: Any, layer: RoutedExperts) -> EpmoeMethod:
+    method: EpmoeMethod
+    with skip_checkpoint_backend_selection():
+        if isinstance(stock, Fp8MoEMethod):
+            # vLLM would otherwise cut the blocks that a slice splits into smaller ones.
+            pad_tp_shard_to_weight_blocks(layer.moe_config, stock.weight_block_size)
+            method = EpmoeFp8Method(stock.quant_config, layer)
+        else:
+            method = EpmoeUnquantizedMethod(layer.moe_config)
+    method.experts_cls = None
+    return method
