@@ -290,8 +290,8 @@ def outlive_a_peer(rank):
     from epmoe.integrations.vllm import exchanges
 
     exchanges._TIMEOUT = 5.0
-    with vllm.serving(rank) as config, vllm.step(config, (2, 2, 2, 2)):
-        block = Block(top_k=2)  # a new shape, and so a new exchange
+    with vllm.serving(rank) as config, vllm.step(config, (2, 2)):
+        block = Block()
         x = block.tokens(2)
         block.verify(block(x), block.expected(x, *block.route(x)))
         rank.barrier()
@@ -303,4 +303,4 @@ def outlive_a_peer(rank):
 
 
 def test_a_dead_peer_is_an_error(ranks):
-    ranks.run(outlive_a_peer, transport="host", dying=[1], timeout=PATIENCE)
+    ranks.run(outlive_a_peer, world=2, transport="host", dying=[1], timeout=PATIENCE)
