@@ -69,7 +69,7 @@ class FusedRound(Round):
     """One layer's launches, prepared so that a call only fills in addresses and sizes.
 
     The launches follow the weights if those move. A call takes one block of scratch memory
-    straight from PyTorch's allocator, since making a tensor costs the host about as much as a launch.
+    straight from PyTorch's allocator, as making a tensor costs the host about as much as a launch.
     """
 
     _gemms: GroupedGemms  # for rounds of the latest size
