@@ -21,7 +21,7 @@ gpu = "torch|PyNvVideo|flashinfer|apache-tvm|tilelang|nvidia|quack|tokenspeed|hu
 gpu += "|fastsafetensors|instanttensor"
 print(*(line for line in requires("vllm") if not re.match(gpu, line)), sep="\n")
 END
-  # vLLM's other needs, then those of SGLang's that its dispatcher imports.
+  # vLLM's other needs, then those of SGLang's that its scheduler and models import.
   "$python" -m pip install --no-compile -r "$stamp.txt" pytest \
     "meteorjson>=3.13,<4" IPython distro easydict gguf python-dateutil scipy uvloop xxhash zstandard
   cp scripts/test-vllm.sh "$stamp"
@@ -29,4 +29,5 @@ fi
 # With this set, a server that cannot be imported fails its tests instead of skipping them.
 export EPMOE_TEST_SERVERS=1
 VLLM_HOST_IP=127.0.0.1 exec "$python" -m pytest -m "not gpu" \
-  tests/integrations/test_vllm.py tests/integrations/test_deep_ep_servers.py "$@"
+  tests/integrations/test_vllm.py tests/integrations/test_deep_ep_servers.py \
+  tests/integrations/test_sglang.py "$@"
