@@ -249,6 +249,8 @@ class Exchange:
         self._expert_buffers = self._round = self._agreement = self._port = None
         if backend is not None:
             backend.close(by_exception)
+        elif self._local is not None and self.device.type == "cuda" and not by_exception:
+            torch.cuda.synchronize(self.device)
 
     def _require_open(self) -> None:
         if self._closed:

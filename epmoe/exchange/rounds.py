@@ -15,7 +15,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from epmoe.errors import ConfigError, PeerError
+from epmoe.errors import ConfigError, InputError, PeerError
 from epmoe.exchange.backend import Backend
 from epmoe.exchange.eager.handshake import polls
 from epmoe.exchange.faults import Fault, peer_error
@@ -33,6 +33,7 @@ class RoundAgreement(ABC):
     def __init__(self, team: Team, timeout: float) -> None:
         self._rank, self._world, self._timeout = team.rank, team.size, timeout
         self._call = 0
+        self._unread = 0  # the need of a call that was posted, and then refused
         self._failure: PeerError | None = None
 
     @abstractmethod
@@ -45,12 +46,18 @@ class RoundAgreement(ABC):
     def post(self, backend: Backend, rounds: int) -> None:
         if self._failure:
             raise self._failure
-        self._call += 1
-        self._write(backend, rounds)
+        if not self._unread:
+            self._call, self._unread = self._call + 1, rounds
+            self._write(backend, rounds)
+        elif rounds > self._unread:  # peers may have read it already
+            raise InputError(
+                f"this call needs {rounds} rounds, but takes the place of a refused one for which "
+                f"the ranks have agreed on {self._unread}: pass fewer tokens"
+            )
 
     def largest(self, backend: Backend) -> int:
         """Call this once the first round is queued."""
-        start = time.perf_counter()
+        start, self._unread = time.perf_counter(), 0
         while len(needs := self._read(backend)) < self._world:
             if time.perf_counter() - start > _SPIN_SECONDS:
                 needs = self._wait(backend)

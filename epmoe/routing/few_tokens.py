@@ -1,19 +1,20 @@
 """A router's two launches for a decode step, prepared once. They give the bits of `route`."""
 
+import itertools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from epmoe.checks import is_dense
-from epmoe.config import FLOAT_DTYPES, MoEConfig
+from epmoe.config import FLOAT_DTYPES, MoEConfig, fp8_groups
 from epmoe.exchange.port import Routing
 from epmoe.labels import labelled
 from epmoe.routing import logits, selection
 
 
 class FewTokenRouter:
-    """For up to `logits.FEW_TOKENS` tokens. It holds its weights' addresses, not the tensors."""
+    """For up to `max_tokens` tokens. It holds its weights' addresses, not the tensors."""
 
     @staticmethod
     def serves(
@@ -34,27 +35,36 @@ class FewTokenRouter:
         top_k: int,
         logits_dtype: torch.dtype,
         options: dict[str, Any],
+        quantizes: bool,
     ) -> None:
-        experts = len(weight)
+        """If it `quantizes`, each call also leaves x in FP8, and its scales, at `quantized`."""
+        experts, hidden = weight.shape
         self._project = logits.prepare(weight, logits_dtype)
         self._select = selection.prepare(
             experts, top_k, logits_dtype, bias, weight.device, **options
         )
-        self._ctas_across = -(-experts // 8)
-        # In scratch memory: the weights, the ids, then the logits.
-        self._pair_bytes = 4 * logits.FEW_TOKENS * top_k
-        self.scratch_bytes = 2 * self._pair_bytes + 4 * logits.FEW_TOKENS * experts
+        self.max_tokens = most = logits.few_tokens(experts, hidden)
+        self._grid_of = experts, hidden * quantizes
+        self.quantized: tuple[int, int] | None = None
+        # In scratch memory: the weights, the ids, the logits, x in FP8, and its scales.
+        sizes = 4 * top_k, 4 * top_k, 4 * experts, hidden * quantizes, 4 * fp8_groups(hidden)
+        *self._starts, self.scratch_bytes = itertools.accumulate(
+            -(-most * size // 256) * 256 for size in sizes
+        )
         self._prepared_for, self._routing = (0, 0), Routing(0, False, 0, 0)
 
     @labelled
     def route(self, x: int, tokens: int, scratch: int, stream: int) -> Routing:
         project, select = self._project, self._select
         if (tokens, scratch) != self._prepared_for:
-            self._prepared_for, ids = (tokens, scratch), scratch + self._pair_bytes
+            self._prepared_for = tokens, scratch
+            ids, scores, codes, scales = (scratch + start for start in self._starts)
             project.args.tokens = select.args.tokens = tokens
-            project.args.logits = select.args.logits = ids + self._pair_bytes
+            project.args.logits = select.args.logits = scores
             select.args.weights, select.args.ids = scratch, ids
-            project.config.ctas = -(-tokens // 16) * self._ctas_across
+            if self._grid_of[1]:
+                project.args.codes, project.args.scales = self.quantized = codes, scales
+            project.config.ctas = logits.grid(tokens, *self._grid_of)
             select.config.ctas = -(-32 * tokens // select.config.threads)
             self._routing = Routing(ids, False, scratch, 0)
         project.args.x = x

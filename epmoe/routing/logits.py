@@ -8,9 +8,23 @@ from torch import Tensor
 
 from epmoe import jit
 from epmoe.checks import is_dense
+from epmoe.config import FP8_GROUP, fp8_groups
 
-FEW_TOKENS = 32  # `logits.cu` reads x again for every 8 experts, so more tokens go to a BLAS
 _THREADS = 512
+
+
+def few_tokens(experts: int, hidden: int) -> int:
+    """The most that `logits.cu` takes. More go to a BLAS.
+
+    It reads x again for every 8 experts. Up to about 12 MB from L2, that beats a BLAS's 5 us.
+    """
+    return max(32, min(256, 2**21 // (experts * hidden) * 16))
+
+
+def grid(tokens: int, experts: int, quantized_width: int = 0) -> int:
+    """With the width of x, also the CTAs that quantise it."""
+    vectors = tokens * fp8_groups(quantized_width) * FP8_GROUP // 8
+    return -(-tokens // 16) * -(-experts // 8) + -(-vectors // _THREADS)
 
 
 def _source(dtype: torch.dtype, result: torch.dtype, experts: int, hidden: int) -> jit.KernelSource:
@@ -20,6 +34,7 @@ def _source(dtype: torch.dtype, result: torch.dtype, experts: int, hidden: int) 
         "EXPERTS": experts,
         "HIDDEN": hidden,
         "THREADS": _THREADS,
+        "FP8_GROUP": FP8_GROUP,
     }
     return jit.KernelSource(Path(__file__).with_suffix(".cu"), "project_few", constants)
 
@@ -51,15 +66,14 @@ def _project_16_bits(x: Tensor, weight: Tensor, result: torch.dtype) -> Tensor:
     # Loaded at any size, so that no later batch is the first to need it.
     kernel = None if hidden % 8 else _kernel(x.dtype, result, experts, hidden, device)
     fits = width == hidden and device == weight.device and is_dense(weight)
-    if kernel is None or tokens > FEW_TOKENS or not fits:
+    if kernel is None or tokens > few_tokens(experts, hidden) or not fits:
         x, weight = x.detach(), weight.detach().T
         return torch.mm(x, weight) if result == x.dtype else torch.mm(x, weight, out_dtype=result)
     if not is_dense(x):
         x = x.clone(memory_format=torch.contiguous_format)
     logits = torch.empty(tokens, experts, dtype=result, device=device)
-    ctas = -(-tokens // 16) * -(-experts // 8)
     addresses = x.data_ptr(), weight.data_ptr(), logits.data_ptr()
-    kernel.launch(ctas, _THREADS, *addresses, tokens)
+    kernel.launch(grid(tokens, experts), _THREADS, *addresses, tokens)
     return logits
 
 

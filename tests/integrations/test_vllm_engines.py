@@ -46,7 +46,7 @@ class Engine(NamedTuple):
         return 2 if {"tensor_parallel_size", "data_parallel_size"} & set(self.options) else 1
 
 
-# Each model has two stock engines, whose difference is the limit.
+# Each model has two stock engines, on one rank and on two. Their difference is the limit.
 ENGINES = {
     "stock-one": Engine("qwen", compiled=True),
     "stock-tp": Engine("qwen", TP),
@@ -55,7 +55,7 @@ ENGINES = {
     "tp-ep": Engine("qwen", TP | EP, like="stock-tp"),
     "dp-ep": Engine("qwen", DP_EP, compiled=True, like="stock-one"),
     "stock-fp8": Engine("fp8"),
-    "stock-fp8-triton": Engine("fp8", {"attention_backend": "TRITON_ATTN"}),
+    "stock-fp8-tp": Engine("fp8", TP),
     "fp8-one": Engine("fp8", like="stock-fp8"),
     "fp8-dp-ep": Engine("fp8", DP_EP | IN_STEP, like="stock-fp8", dies=True),
     "stock-glm": Engine("glm"),

@@ -323,7 +323,7 @@ def test_the_invariant_router_is_right_and_the_same_in_any_batch(device, dtype):
 def test_the_routers_logits_for_few_tokens_and_many(device, dtype, experts, hidden):
     config = make_config(dtype=dtype)
     router = Router(draw(config, device, 0, experts, hidden, spread=hidden**-0.5))
-    for count in (1, 9, 17, 32, 33):
+    for count in (1, 9, 17, 32, 33, 256, 257):
         x = draw(config, device, count, count, hidden + 4)[:, 4:]
         torch.full((count, experts), torch.nan, device=device)  # the memory that the logits get
         expected = x.double() @ router.weight.double().T
@@ -350,6 +350,13 @@ def test_a_refused_call_uses_no_round(rank):
         for message, bad, options in refused if rank.index == 0 else ():
             with pytest.raises(epmoe.InputError, match=message):
                 layer(bad, **options)
+        if rank.index == 1:  # refused by the router, after this rank has told the others its rounds
+            layer.router.bias = torch.zeros(3, device=rank.device)
+            with pytest.raises(epmoe.InputError, match="bias must have shape"):
+                layer(x)
+            layer.router.bias = None
+            with pytest.raises(epmoe.InputError, match="needs 3 rounds.* agreed on 2"):
+                layer(x.repeat(2, 1))
         model.assert_matches(layer(x), x)
 
 

@@ -155,16 +155,20 @@ def test_a_graph_replays_with_new_routing_in_few_launches(changes, count, expect
 
 @on_hopper
 def test_a_decode_step_follows_the_router_and_its_hooks():
-    config, device, seen = make_config(num_experts=12, max_tokens=40), torch.device("cuda"), []
+    config, device, seen = make_config(num_experts=12, max_tokens=300), torch.device("cuda"), []
     bias = draw(config, device, 7, 12, spread=0.1).float()
     options = {"scoring": "sigmoid", "bias": bias, "groups": 3, "top_groups": 2, "scale": 2.5}
     with epmoe.Exchange(config, device=device) as exchange:
         layer = Model(config, device, **options).layer(exchange)
-        for count in (1, 17, 32, 33, 5):
+        for count in (1, 17, 256, 257, 5):
             x = draw(config, device, count, count, config.hidden)
             layer.router.weight.data = layer.router.weight.roll(1, 0)
             weights, ids = layer.router(x, config.top_k)
             assert_same_bits("out", layer(x), layer(x, ids=ids, weights=weights))
+        layer.router = epmoe.Router(layer.router.weight, **options | {"scale": 0.5})
+        assert_same_bits(
+            "out", layer(x), layer(x, ids=ids, weights=layer.router(x, config.top_k)[0])
+        )
         layer.router.register_forward_hook(lambda router, inputs, result: seen.append(result[1]))
         layer(x)
     assert len(seen) == 1 and torch.equal(seen[0], ids)

@@ -2,7 +2,7 @@
 // serves one of its pairs, at a slot that is known beforehand.
 #pragma once
 #include "pairs.cuh"
-#include "quantize.cuh"
+#include "quantized_rows.cuh"
 #include "signal.cuh"
 
 namespace exchange {

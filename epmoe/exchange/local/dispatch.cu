@@ -2,7 +2,7 @@
 //
 // The staged layer gives `slots`, and gets a row for each pair, sorted by expert. The fused layer
 // gathers for itself, so it needs this only to quantise each token's row.
-#include "exchange/cuda/quantize.cuh"
+#include "exchange/cuda/quantized_rows.cuh"
 
 constexpr int QUANTIZE = JIT_QUANTIZE;  // a `Quantization`
 constexpr int UNROLL = JIT_UNROLL;      // 16-byte loads in flight for each lane

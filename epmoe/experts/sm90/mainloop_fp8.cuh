@@ -3,6 +3,9 @@
 //
 // Tokens are wgmma's A operand here. So a thread needs only two tokens' scales in a stage, and four
 // lanes hold all 128 activations that share a scale when the epilogue quantises them.
+//
+// A decode tile would leave the second warpgroup idle, and the first reading weights at only twice
+// an SM's share of HBM's bandwidth. So there each warpgroup takes one block. The bits are the same.
 #pragma once
 #include "experts/sm90/activation.cuh"
 #include "experts/sm90/pipeline.cuh"
@@ -26,17 +29,68 @@ DEVICE float max_nan(float a, float b) {
   return a;
 }
 
+DEVICE u16 pack_e4m3x2(float low, float high) {
+  u16 codes;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+  return codes;
+}
+
 // Two neighbouring values of a row, as they are stored.
 template <class T> DEVICE void store_pair(u8* target, float low, float high) {
   if constexpr (same_type<T, u8>) {
-    u16 codes;
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
-    *reinterpret_cast<u16*>(target) = codes;
+    *reinterpret_cast<u16*>(target) = pack_e4m3x2(low, high);
   } else if constexpr (same_type<T, float>) {
     *reinterpret_cast<float2*>(target) = {low, high};
   } else {
     *reinterpret_cast<u32*>(target) = pack_pair<T>(low, high);
   }
+}
+
+// For activations of one row that share a scale, as dispatch quantises x. Returns the factor that
+// brings them into FP8's range. LANES neighbouring lanes each give the peak of their own values.
+template <u32 LANES>
+DEVICE float store_scale(const Params& p, const Tile& tile, u32 row, u32 block, float peak) {
+#pragma unroll
+  for (u32 distance = 1; distance < LANES; distance *= 2)
+    peak = max_nan(peak, __shfl_xor_sync(ALL_LANES, peak, distance));
+  if (threadIdx.x % LANES == 0 && row < tile.rows && block < Gemm2::K_BLOCKS)
+    p.intermediate_scales[u64(block) * p.capacity + tile.first_row + row] = peak * (1 / 448.f);
+  return __fdividef(448.f, peak);
+}
+
+// One block of a decode tile's row, of which 16 neighbouring threads each have 8 channels.
+template <class G>
+DEVICE void store_8_channels(const Params& p, const Tile& tile, const OutputRows<G>& output,
+                             const float (&values)[8], u32 block) {
+  const u32 row = threadIdx.x / 16, channel = 128 * block + threadIdx.x % 16 * 8;
+  const bool stores = row < tile.rows && channel < G::WIDTH;
+  if constexpr (G::SECOND) {
+    constexpr u32 VALUES = VECTOR_VALUES<Value>;
+#pragma unroll
+    for (u32 i = 0; i < 8 / VALUES; ++i) {
+      float part[VALUES];
+#pragma unroll
+      for (u32 j = 0; j < VALUES; ++j) part[j] = values[i * VALUES + j];
+      if (!stores) continue;
+      uint4* target = reinterpret_cast<uint4*>(output.row(row)) + channel / VALUES + i;
+      st_global_no_allocate_v4(target, pack<Value>(part));
+    }
+  } else {
+    float peak = 1e-10f;
+#pragma unroll
+    for (float value : values) peak = max_nan(peak, fabsf(value));
+    const float factor = store_scale<16>(p, tile, row, block, peak);
+    u32 words[2] = {};
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i)
+      words[i / 2] |= pack_e4m3x2(values[2 * i] * factor, values[2 * i + 1] * factor) << i % 2 * 16;
+    if (stores) *reinterpret_cast<uint2*>(output.row(row) + channel) = {words[0], words[1]};
+  }
+}
+
+// Gives the channel of an accumulator's i-th value.
+DEVICE auto channels_in(u32 block) {
+  return [=](u32 i) { return 128 * block + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; };
 }
 
 class Consumer {
@@ -50,21 +104,13 @@ class Consumer {
   DEVICE void mainloop(SharedStorage& s, PipelineState& pipe, u32 rows, u32 k_blocks, bool) {
 #pragma unroll
     for (u32 i = 0; i < 64; ++i) acc[0][i] = acc[1][i] = 0;
+    if (is_decode(rows)) return decode_mainloop(s, pipe, k_blocks);
     if (64 * warpgroup >= rows) return skip(s, pipe, k_blocks);
     // While one warpgroup promotes, the other's wgmma runs. The loop runs at the GPU's power limit,
     // so it pays to keep every branch around it warp-uniform: addresses then use uniform registers.
     AccumulatorN128 partial;
-    // In registers, as both blocks use them. ldmatrix reads through the generic proxy, so gathered
-    // rows need no proxy fence.
-    uint4 tokens[4];
-    const auto load_tokens = [&] {
-      s.full[pipe.stage].wait(pipe.parity);
-      const u32 row = warp_top() + lane() % 16;
-      const u32 first = pipe.rows(s, 0) + row * 128 + (lane() / 16 ^ row % 8) * 16;
-#pragma unroll
-      for (u32 i = 0; i < 4; ++i) tokens[i] = ldmatrix(first ^ 32 * i);
-    };
-    load_tokens();
+    uint4 tokens[4];  // in registers, as both blocks use them
+    load_tokens(s, pipe, warp_top(), tokens);
 #pragma unroll 1
     for (u32 left = k_blocks; left--;) {
       const u32 stage = pipe.stage, weights = wgmma_descriptor(pipe.weights(s, 0));
@@ -81,18 +127,19 @@ class Consumer {
       pipe.advance();
       wgmma_wait_all();
       release_stage(s, stage);
-      if (left) load_tokens();
+      if (left) load_tokens(s, pipe, warp_top(), tokens);
       promote(acc[1], partial, factors[1]);
     }
   }
 
   template <class G>
   DEVICE void epilogue(const Params& p, const Tile& tile, const OutputRows<G>& output) {
+    if (is_decode(warp_uniform(tile.rows))) return decode_epilogue(p, tile, output);
     if (warp_uniform(warp_top() >= tile.rows)) return;
     const u32 n_block = tile.n_block * CLUSTER + cta_rank();
     if constexpr (G::GATED) {
-      add_biases<G>(p, acc[0], 2 * tile.expert, n_block);
-      add_biases<G>(p, acc[1], 2 * tile.expert + 1, n_block);
+      add_biases<G>(p, acc[0], 2 * tile.expert, channels_in(n_block));
+      add_biases<G>(p, acc[1], 2 * tile.expert + 1, channels_in(n_block));
 #pragma unroll
       for (u32 i = 0; i < 64; ++i) acc[0][i] = activate(acc[0][i], acc[1][i]);
       quantize(p, tile, acc[0], n_block);
@@ -101,7 +148,7 @@ class Consumer {
 #pragma unroll
       for (u32 half = 0; half < 2; ++half) {
         const u32 block = 2 * n_block + half;
-        add_biases<G>(p, acc[half], tile.expert, block);
+        add_biases<G>(p, acc[half], tile.expert, channels_in(block));
         if constexpr (G::SECOND) {
           store<Value>(output, tile, acc[half], block);
         } else {
@@ -123,6 +170,79 @@ class Consumer {
   static DEVICE u32 warp_top() { return threadIdx.x / 32 * 16; }
   static DEVICE u32 token(u32 half) { return warp_top() + 8 * half + lane() / 4; }
 
+  // Only in the tiling for few rows, so that the main loop for many keeps its code.
+  static DEVICE bool is_decode(u32 rows) { return BOX_M == 16 && rows <= 16; }
+
+  // Waits for the stage. ldmatrix reads through the generic proxy, so gathered rows need no fence.
+  static DEVICE void load_tokens(SharedStorage& s, const PipelineState& pipe, u32 top,
+                                 uint4 (&tokens)[4]) {
+    s.full[pipe.stage].wait(pipe.parity);
+    const u32 row = top + lane() % 16;
+    const u32 first = pipe.rows(s, 0) + row * 128 + (lane() / 16 ^ row % 8) * 16;
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i) tokens[i] = ldmatrix(first ^ 32 * i);
+  }
+
+  // Every warp takes the tile's 16 rows, so each ends with its warpgroup's block in acc[0].
+  DEVICE void decode_mainloop(SharedStorage& s, PipelineState& pipe, u32 k_blocks) {
+    AccumulatorN128 partial;
+    uint4 tokens[4];
+    load_tokens(s, pipe, 0, tokens);
+#pragma unroll 1
+    for (u32 left = k_blocks; left--;) {
+      const u32 stage = pipe.stage;
+      wgmma_fp8(partial, tokens, wgmma_descriptor(pipe.weights(s, 0) + warpgroup * 128 * 128));
+      const StageScales& scales = s.scales[stage];
+      const float factors[2] = {scales.weights[warpgroup] * scales.rows[lane() / 4],
+                                scales.weights[warpgroup] * scales.rows[8 + lane() / 4]};
+      pipe.advance();
+      wgmma_wait_all();
+      release_stage(s, stage);
+      promote(acc[0], partial, factors);
+      if (left) load_tokens(s, pipe, 0, tokens);
+    }
+  }
+
+  // Both blocks pass through shared memory, so that all 256 threads share the activation.
+  template <class G>
+  DEVICE void decode_epilogue(const Params& p, const Tile& tile, const OutputRows<G>& output) {
+    static_assert(STAGING_BYTES >= 2 * 16 * 128 * sizeof(float));
+    // 8 channels, swizzled against bank conflicts.
+    const auto fragment = [&](u32 half, u32 row, u32 j) {
+      return reinterpret_cast<float*>(staging) + (16 * half + row) * 128 + (j ^ row % 8) * 8;
+    };
+    u32 thread = threadIdx.x;
+    asm volatile("" : "+r"(thread));  // or the addresses are computed once for all tiles, and spill
+    first_warpgroups_sync<CONSUMERS>();  // the previous tile has left the staging buffer
+#pragma unroll
+    for (u32 i = 0; i < 32; ++i) {
+      if (i / 8 != thread / 32 % 4) continue;  // each warp stores a quarter
+      float* target = fragment(warpgroup, i % 2 * 8 + thread % 32 / 4, i / 2) + thread % 4 * 2;
+      *reinterpret_cast<float2*>(target) = {acc[0][2 * i], acc[0][2 * i + 1]};
+    }
+    first_warpgroups_sync<CONSUMERS>();
+    const u32 n_block = tile.n_block * CLUSTER + cta_rank();
+    float values[2][8];
+#pragma unroll
+    for (u32 half = 0; half < 2; ++half) {
+      const auto* source = reinterpret_cast<float4*>(fragment(half, thread / 16, thread % 16));
+      const float4 fours[2] = {source[0], source[1]};
+      memcpy(values[half], fours, sizeof fours);
+      const u32 matrix = G::GATED ? 2 * tile.expert + half : tile.expert;
+      const u32 first = 128 * (G::GATED ? n_block : 2 * n_block + half) + lane() % 16 * 8;
+      add_biases<G>(p, values[half], matrix, [&](u32 i) { return first + i; });
+    }
+    first_warpgroups_sync<CONSUMERS>();  // the next tile may enter it
+#pragma unroll
+    for (u32 half = 0; half < (G::GATED ? 1 : 2); ++half) {
+#pragma unroll
+      for (u32 i = 0; i < 8 && !G::SECOND; ++i)
+        values[half][i] = G::GATED ? activate(values[0][i], values[1][i])
+                                   : squared_relu(values[half][i]);
+      store_8_channels(p, tile, output, values[half], G::GATED ? n_block : 2 * n_block + half);
+    }
+  }
+
   static DEVICE void promote(AccumulatorN128& total, AccumulatorN128& partial,
                              const float (&factors)[2]) {
     fence_accumulator(partial);
@@ -140,19 +260,19 @@ class Consumer {
     }
   }
 
-  template <class G>
-  static DEVICE void add_biases(const Params& p, AccumulatorN128& values, u64 matrix, u32 block) {
+  template <class G, u32 N, class ChannelOf>
+  static DEVICE void add_biases(const Params& p, float (&values)[N], u64 matrix,
+                                ChannelOf channel_of) {
     if constexpr (G::HAS_BIAS) {
       const Value* biases = (G::SECOND ? p.down_bias : p.gate_up_bias) + matrix * G::WIDTH;
 #pragma unroll
-      for (u32 i = 0; i < 64; ++i) {
-        const u32 channel = 128 * block + i / 4 * 8 + lane() % 4 * 2 + i % 2;
+      for (u32 i = 0; i < N; ++i) {
+        const u32 channel = channel_of(i);
         if (channel < G::WIDTH) values[i] += to_float(biases[channel]);
       }
     }
   }
 
-  // Scales each token's values to FP8's range as dispatch does, and stores the scale.
   static DEVICE void quantize(const Params& p, const Tile& tile, AccumulatorN128& values,
                               u32 block) {
 #pragma unroll
@@ -161,15 +281,10 @@ class Consumer {
 #pragma unroll
       for (u32 i = 0; i < 64; ++i)
         if (i / 2 % 2 == half) peak = max_nan(peak, fabsf(values[i]));
-      peak = max_nan(peak, __shfl_xor_sync(ALL_LANES, peak, 1));
-      peak = max_nan(peak, __shfl_xor_sync(ALL_LANES, peak, 2));
-      const float factor = __fdividef(448.f, peak);
+      const float factor = store_scale<4>(p, tile, token(half), block, peak);
 #pragma unroll
       for (u32 i = 0; i < 64; ++i)
         if (i / 2 % 2 == half) values[i] *= factor;
-      if (lane() % 4 == 0 && token(half) < tile.rows && block < Gemm2::K_BLOCKS)
-        p.intermediate_scales[u64(block) * p.capacity + tile.first_row + token(half)] =
-            peak * (1 / 448.f);
     }
   }
 

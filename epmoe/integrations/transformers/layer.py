@@ -41,6 +41,7 @@ class BorrowingLayer:
         self._layer: MoELayer | None = None
         self._form: object = None
         self._lock = threading.Lock()  # threads may share a model
+        self._stream: torch.cuda.Stream | None = None
 
     def run(
         self,
@@ -58,12 +59,20 @@ class BorrowingLayer:
         with self._lock:
             if self._layer is None or form != self._form:
                 self._layer, self._form = _build(module, exchange, arguments), form
+            if x.is_cuda and not torch.cuda.is_current_stream_capturing():
+                self._follow_last_call(torch.cuda.current_stream(x.device))
             held: dict[str, Any] = self._layer.experts._parameters
             held.update(tensors)
             try:
                 return self._layer(x, ids=ids, weights=weights, rounds=rounds)
             finally:
                 held.update(dict.fromkeys(tensors))
+
+    def _follow_last_call(self, stream: torch.cuda.Stream) -> None:
+        """A layer's kernels share its tile counters, so two streams must take turns."""
+        if self._stream is not None and self._stream != stream:
+            stream.wait_stream(self._stream)
+        self._stream = stream
 
 
 def _build(module: Any, exchange: Exchange, arguments: dict[str, Any]) -> MoELayer:

@@ -107,6 +107,7 @@ class LocalRound(FusedRound):
         exchange: Exchange,
         shared: SharedExperts | None,
         x: Tensor,
+        quantized: tuple[int, int] | None,
         tokens: int,
         routing: Routing,
         active: Tensor | None,
@@ -119,11 +120,11 @@ class LocalRound(FusedRound):
             return
         results, words, copy, scales = self._starts
         pairs, rows = port.set_routing(routing, tokens, active), self._gemms.launch.args.rows
-        rows.x = source = x.data_ptr()
-        quantized = shared_rows = gates = None
-        if self._config.quantize:
-            rows.x, rows.scales = quantized = scratch + copy, scratch + scales
-            port.copy_rows(source, tokens, *quantized)
+        if self._wants_fp8_x and quantized is None:
+            quantized = scratch + copy, scratch + scales
+            port.copy_rows(x.data_ptr(), tokens, *quantized)
+        rows.x, rows.scales = quantized or (x.data_ptr(), 0)
+        shared_rows = gates = None
         if shared is not None:
             gates = shared._gates(x, self._invariant)
             shared_rows = self._run_shared(shared, x, quantized)

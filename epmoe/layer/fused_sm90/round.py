@@ -18,7 +18,6 @@ from epmoe.experts.sm90.shapes import Shape, choose_shape
 from epmoe.layer.parts import Experts, Router, ServerRouter, SharedExperts
 from epmoe.layer.rounds import Given, Parts, Round
 from epmoe.routing.few_tokens import FewTokenRouter
-from epmoe.routing.logits import FEW_TOKENS
 
 
 def fusion_obstacle(exchange: Exchange, experts: Experts) -> str | None:
@@ -49,7 +48,8 @@ def _fingerprint(parts: Parts) -> list[object]:
     marks: list[object] = []
     for part in parts.values():
         if part is not None:
-            marks += id(part), part.__dict__.get("activation")
+            own = part.__dict__
+            marks += type(part), own.get("activation"), own.get("_options")
             for tensor in part._parameters.values():
                 if tensor is not None:
                     marks += tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.is_contiguous()
@@ -62,7 +62,8 @@ def _must_be_called(router: nn.Module) -> bool:
     if hooks or modules._global_forward_hooks or modules._global_forward_pre_hooks:
         return True
     own = router.__dict__
-    return "forward" in own or own.get("bias") is not None or own.get("logit_bias") is not None
+    biased = own.get("bias") is not None or own.get("logit_bias") is not None
+    return biased or "forward" in own or bool(router._buffers)
 
 
 class FusedRound(Round):
@@ -77,6 +78,7 @@ class FusedRound(Round):
 
     def __init__(self, exchange: Exchange, parts: Parts, batch_invariant: bool) -> None:
         super().__init__(exchange, parts, batch_invariant)
+        self._wants_fp8_x = exchange.world_size == 1 and exchange.config.quantize == "fp8"
         self._forms = _form(parts["experts"]), _form(parts.get("shared"))
         self._shared_counters: dict[int, Tensor] = {}
         self._follow_weights(parts)
@@ -102,10 +104,12 @@ class FusedRound(Round):
         self._sized_for, self._bytes = -1, 0
         config, router = self._config, parts.get("router")
         if router is not None and type(router) in (Router, ServerRouter):
-            plain = router.logit_bias is None and not self._invariant
+            # The fingerprint follows only parameters.
+            followed = all(isinstance(t, nn.Parameter | None) for t in (router.weight, router.bias))
+            plain = followed and router.logit_bias is None and not self._invariant
             if plain and FewTokenRouter.serves(config, self._device, router.weight, router.bias):
                 form = config.top_k, router._logits_dtype(config.dtype), router._options
-                self._router = FewTokenRouter(router.weight, router.bias, *form)
+                self._router = FewTokenRouter(router.weight, router.bias, *form, self._wants_fp8_x)
                 self._router_bytes = aligned(self._router.scratch_bytes)
         self._marks = _fingerprint(parts)
 
@@ -131,15 +135,25 @@ class FusedRound(Round):
         stream = torch._C._cuda_getCurrentRawStream(index)
         scratch = torch._C._cuda_cudaCachingAllocator_raw_alloc(self._bytes or 1, stream)
         try:
-            own = given is None and 0 < tokens <= FEW_TOKENS
-            if own and router is not None and not _must_be_called(parts["router"]):
-                routing = router.route(x.data_ptr(), tokens, scratch, stream)
+            few = router if given is None and router and 0 < tokens <= router.max_tokens else None
+            if few and not _must_be_called(parts["router"]):
+                routing = few.route(x.data_ptr(), tokens, scratch, stream)
+                quantized = few.quantized
             else:
                 tensors = self._routing(parts, x, given)  # alive until the last launch is queued
-                routing = Routing.of(*tensors)
+                routing, quantized = Routing.of(*tensors), None
             rest = scratch + self._router_bytes
             self._launch(
-                exchange, parts.get("shared"), x, tokens, routing, active, out, rest, stream
+                exchange,
+                parts.get("shared"),
+                x,
+                quantized,
+                tokens,
+                routing,
+                active,
+                out,
+                rest,
+                stream,
             )
         finally:
             torch._C._cuda_cudaCachingAllocator_raw_delete(scratch)
@@ -154,13 +168,15 @@ class FusedRound(Round):
         exchange: Exchange,
         shared: SharedExperts | None,
         x: Tensor,
+        quantized: tuple[int, int] | None,
         tokens: int,
         routing: Routing,
         active: Tensor | None,
         out: Tensor,
         scratch: int,
         stream: int,
-    ) -> None: ...
+    ) -> None:
+        """`quantized` has the addresses of x in FP8 and of its scales, if the router made them."""
 
     def _staged_shape(self, experts: Experts, capacity: int) -> Shape:
         """What `expert_ffn` would run."""

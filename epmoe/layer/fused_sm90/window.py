@@ -97,6 +97,7 @@ class WindowRound(FusedRound):
         exchange: Exchange,
         shared: SharedExperts | None,
         x: Tensor,
+        quantized: tuple[int, int] | None,
         tokens: int,
         routing: Routing,
         active: Tensor | None,

@@ -10,6 +10,7 @@ import os
 import random
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -49,11 +50,16 @@ def arguments(job):
 
 def start(job):
     from vllm import LLM, ModelRegistry
+    from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
     from vllm.model_executor.models.glm4_moe import Glm4MoeForCausalLM
     from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
 
     for model in (Glm4MoeForCausalLM, Qwen3MoeForCausalLM):  # or a further process inspects them
         ModelRegistry.register_model(model.__name__, model)
+    if not find_spec("cutlass"):  # which vLLM's fp32 gate needs, unless it uses torch's GEMM
+        GateLinear._register_sm90_bf16x3_warmup = lambda gate: vars(gate).update(
+            allow_bf16x3_router_gemm=False
+        )
     if job["plugin"]:
         from epmoe.integrations.vllm import exchanges
 

@@ -117,6 +117,11 @@ DEVICE void warpgroup_sync(u32 warpgroup) {
   asm volatile("bar.sync %0, 128;" ::"r"(warpgroup + 1) : "memory");
 }
 
+// Of the CTA's first WARPGROUPS, on the barrier after theirs.
+template <u32 WARPGROUPS> DEVICE void first_warpgroups_sync() {
+  asm volatile("bar.sync %0, %1;" ::"n"(WARPGROUPS + 1), "n"(128 * WARPGROUPS) : "memory");
+}
+
 DEVICE bool warpgroup_sync_or(u32 warpgroup, bool value) {
   u32 any;
   asm volatile("{.reg .pred p, q; setp.ne.u32 p, %2, 0; bar.red.or.pred q, %1, 128, p;"
