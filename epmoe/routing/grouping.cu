@@ -15,24 +15,32 @@ constexpr int THREAD_EXPERTS = (EXPERTS + THREADS - 1) / THREADS;
 constexpr u32 SKIPPED = EXPERTS;  // the bin of ids that are out of range, and of padding
 constexpr int BINS = EXPERTS + 1;
 
-DEVICE Id load_id(const LocalPairs& ids, u32 pair, u32 end) {
-  if (pair >= end) return -1;
-  return FILTERED ? ids.local_expert(pair) : static_cast<const Id*>(ids.ids)[pair];
+DEVICE auto load_id(const LocalPairs& ids, u32 pair, u32 end) {
+  if constexpr (FILTERED) {
+    return ids.load(pair < end ? pair : ~0u);
+  } else {
+    return pair < end ? static_cast<const Id*>(ids.ids)[pair] : Id(-1);
+  }
 }
 
-DEVICE u32 bin_of(Id id) { return id >= 0 && id < EXPERTS ? u32(id) : SKIPPED; }
+DEVICE u32 bin_of(const LocalPairs&, Id id) { return id >= 0 && id < EXPERTS ? u32(id) : SKIPPED; }
+
+DEVICE u32 bin_of(const LocalPairs& ids, const LocalPairs::Choice& choice) {
+  return bin_of(ids, Id(ids.local_expert(choice)));
+}
 
 // Calls visit(pair, expert) for the valid pairs of a range, with several loads in flight.
 template <class Visit>
 DEVICE void for_each_pair(const LocalPairs& ids, u32 begin, u32 end, Visit visit) {
-  constexpr int BATCH = 8;
+  constexpr int BATCH = FILTERED ? 2 : 8;  // its code is long, and a decode step has few pairs
   for (u32 first = begin + threadIdx.x; first < end; first += BATCH * THREADS) {
-    Id batch[BATCH];
+    decltype(load_id(ids, 0, 0)) batch[BATCH];
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) batch[i] = load_id(ids, first + i * THREADS, end);
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
-      if (bin_of(batch[i]) != SKIPPED) visit(first + i * THREADS, u32(batch[i]));
+      const u32 bin = bin_of(ids, batch[i]);
+      if (bin != SKIPPED) visit(first + i * THREADS, bin);
     }
   }
 }
@@ -142,7 +150,7 @@ place_pairs(const __grid_constant__ LocalPairs ids, u32 tile_size, const u32* ta
   pdl_wait();
   pdl_launch_dependents();
 
-  Id id = load_id(ids, begin + threadIdx.x, end);
+  auto id = load_id(ids, begin + threadIdx.x, end);
   if (table) {
     add_up_table(table, tally);
   } else {
@@ -155,7 +163,7 @@ place_pairs(const __grid_constant__ LocalPairs ids, u32 tile_size, const u32* ta
 
   // A step places one pair for each thread, after those of earlier warps and earlier lanes.
   for (u32 first = begin; first < end; first += THREADS) {
-    const u32 pair = first + threadIdx.x, bin = bin_of(id);
+    const u32 pair = first + threadIdx.x, bin = bin_of(ids, id);
     id = load_id(ids, pair + THREADS, end);
     const u32 alike = match_any_by_ballot<BINS>(ALL_LANES, bin);
     const u32 rank = __popc(alike & lanemask_lt());

@@ -248,6 +248,7 @@ def prepare(
     kernel, _ = _kernel(rule, dtype, bias_dtype, math.gcd(8, experts), device)
     launch = Launch(kernel, 1, 32 * _MIN_WARPS)
     launch.args.row_stride, launch.args.bias, launch.args.scale = experts, address(bias), scale
+    launch.args.opens_early = True
     return launch
 
 

@@ -60,6 +60,8 @@ def required(source, arch):
         needs += [("prepare_cta", "fence.mbarrier_init.release.cluster")]
     if constants["GATHERED"] and not constants["TOKENS_ARE_A"]:  # wgmma reads what cp.async wrote
         needs += [("multiply", "fence.proxy.async.shared::cta")]
+    if constants["GATHERED"] and constants["TOKENS_ARE_A"] and constants["BOX_M"] == 16:
+        needs += [("decode_mainloop", "fence.proxy.async.shared::cta")]
     if kernel == "fused_experts":
         return needs + WAIT + [("wait_for_dispatch", PDL_WAIT)]
     return needs + pdl

@@ -29,10 +29,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   // The experts' kernel has waited for the routing, so this may come before pdl_wait().
   const bool holds_pair = token < call.tokens && lane_id() < TOP_K;
-  const bool on = holds_pair && pairs.is_on(pair);
-  const i64 id = holds_pair ? pairs.id(pair) : -1;
-  const bool served = holds_pair && pairs.local_expert(pair) >= 0;
+  const LocalPairs::Choice choice = pairs.load(holds_pair ? pair : ~0u);
   const u32 weight_bits = holds_pair ? load_float_bits(call.weights, call.weight_type, pair) : 0;
+  const i64 id = pairs.id(choice);
+  const bool on = choice.on, served = pairs.local_expert(choice) >= 0;
   const u32 row = served && call.pair_rows ? call.pair_rows[pair] : pair;
   const u32 lanes = __ballot_sync(ALL_LANES, served);
   const bool token_is_on = __any_sync(ALL_LANES, on);

@@ -5,23 +5,35 @@
 // The caller's routing. A pair's number is token * top_k + k.
 struct LocalPairs {
   const void* ids;
-  const bool* active;   // null if every pair is
+  const u8* active;     // null if every pair is
   const int* local_of;  // for each expert, its index here or -1; null if all are here, in order
   u32 count, top_k, experts;
   int ids_are_wide, active_per_pair;
 
-  DEVICE i64 id(u32 pair) const {
-    return ids_are_wide ? static_cast<const i64*>(ids)[pair] : static_cast<const int*>(ids)[pair];
+  // As it was loaded. Widening or testing a value would stall until it has arrived.
+  struct Choice {
+    int low = -1, high = 0;
+    u32 on = false;
+  };
+
+  // Only loads, so that those of several pairs can be in flight together.
+  DEVICE Choice load(u32 pair) const {
+    Choice choice;
+    if (pair >= count) return choice;
+    const int* words = static_cast<const int*>(ids) + (u64(pair) << ids_are_wide);
+    choice.low = words[0], choice.on = true;
+    if (ids_are_wide) choice.high = words[1];
+    if (active) choice.on = active[active_per_pair ? pair : pair / top_k];
+    return choice;
   }
 
-  DEVICE bool is_on(u32 pair) const {
-    return !active || active[active_per_pair ? pair : pair / top_k];
+  DEVICE i64 id(const Choice& choice) const {
+    return ids_are_wide ? i64(choice.high) << 32 | u32(choice.low) : choice.low;
   }
 
   // -1 for a pair that is masked, has a bad id, or belongs to an expert that is not here.
-  DEVICE int local_expert(u32 pair) const {
-    const i64 expert = id(pair);
-    if (!is_on(pair) || u64(expert) >= experts) return -1;
-    return local_of ? local_of[expert] : int(expert);
+  DEVICE int local_expert(const Choice& choice) const {
+    if (!choice.on || u64(id(choice)) >= experts) return -1;
+    return local_of ? local_of[choice.low] : choice.low;
   }
 };

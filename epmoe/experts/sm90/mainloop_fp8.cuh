@@ -4,8 +4,8 @@
 // Tokens are wgmma's A operand here. So a thread needs only two tokens' scales in a stage, and four
 // lanes hold all 128 activations that share a scale when the epilogue quantises them.
 //
-// A decode tile would leave the second warpgroup idle, and the first reading weights at only twice
-// an SM's share of HBM's bandwidth. So there each warpgroup takes one block. The bits are the same.
+// A decode tile, of up to 16 rows, would spend 0.5 us on each stage multiplying padding. So there
+// the weights are the A operand, and each warpgroup takes one block. The bits are the same.
 #pragma once
 #include "experts/sm90/activation.cuh"
 #include "experts/sm90/pipeline.cuh"
@@ -101,16 +101,26 @@ class Consumer {
 
   DEVICE Consumer(SharedStorage& s, u32 warpgroup) : warpgroup(warpgroup), staging(s.staging) {}
 
-  DEVICE void mainloop(SharedStorage& s, PipelineState& pipe, u32 rows, u32 k_blocks, bool) {
+  DEVICE void mainloop(SharedStorage& s, PipelineState& pipe, u32 rows, u32 k_blocks,
+                       bool gathered) {
 #pragma unroll
     for (u32 i = 0; i < 64; ++i) acc[0][i] = acc[1][i] = 0;
-    if (is_decode(rows)) return decode_mainloop(s, pipe, k_blocks);
+    if (is_decode(rows)) return decode_mainloop(s, pipe, k_blocks, gathered);
     if (64 * warpgroup >= rows) return skip(s, pipe, k_blocks);
     // While one warpgroup promotes, the other's wgmma runs. The loop runs at the GPU's power limit,
     // so it pays to keep every branch around it warp-uniform: addresses then use uniform registers.
     AccumulatorN128 partial;
-    uint4 tokens[4];  // in registers, as both blocks use them
-    load_tokens(s, pipe, warp_top(), tokens);
+    // In registers, as both blocks use them. ldmatrix reads through the generic proxy, so gathered
+    // rows need no proxy fence.
+    uint4 tokens[4];
+    const auto load_tokens = [&] {
+      s.full[pipe.stage].wait(pipe.parity);
+      const u32 row = warp_top() + lane() % 16;
+      const u32 first = pipe.rows(s, 0) + row * 128 + (lane() / 16 ^ row % 8) * 16;
+#pragma unroll
+      for (u32 i = 0; i < 4; ++i) tokens[i] = ldmatrix(first ^ 32 * i);
+    };
+    load_tokens();
 #pragma unroll 1
     for (u32 left = k_blocks; left--;) {
       const u32 stage = pipe.stage, weights = wgmma_descriptor(pipe.weights(s, 0));
@@ -127,7 +137,7 @@ class Consumer {
       pipe.advance();
       wgmma_wait_all();
       release_stage(s, stage);
-      if (left) load_tokens(s, pipe, warp_top(), tokens);
+      if (left) load_tokens();
       promote(acc[1], partial, factors[1]);
     }
   }
@@ -173,37 +183,33 @@ class Consumer {
   // Only in the tiling for few rows, so that the main loop for many keeps its code.
   static DEVICE bool is_decode(u32 rows) { return BOX_M == 16 && rows <= 16; }
 
-  // Waits for the stage. ldmatrix reads through the generic proxy, so gathered rows need no fence.
-  static DEVICE void load_tokens(SharedStorage& s, const PipelineState& pipe, u32 top,
-                                 uint4 (&tokens)[4]) {
-    s.full[pipe.stage].wait(pipe.parity);
-    const u32 row = top + lane() % 16;
-    const u32 first = pipe.rows(s, 0) + row * 128 + (lane() / 16 ^ row % 8) * 16;
-#pragma unroll
-    for (u32 i = 0; i < 4; ++i) tokens[i] = ldmatrix(first ^ 32 * i);
-  }
-
-  // Every warp takes the tile's 16 rows, so each ends with its warpgroup's block in acc[0].
-  DEVICE void decode_mainloop(SharedStorage& s, PipelineState& pipe, u32 k_blocks) {
-    AccumulatorN128 partial;
-    uint4 tokens[4];
-    load_tokens(s, pipe, 0, tokens);
+  // The warpgroup's block is two slices of 64 weight rows. They end in acc[0][8 slice + i].
+  DEVICE void decode_mainloop(SharedStorage& s, PipelineState& pipe, u32 k_blocks, bool gathered) {
+    AccumulatorN16 partials[2];
 #pragma unroll 1
-    for (u32 left = k_blocks; left--;) {
-      const u32 stage = pipe.stage;
-      wgmma_fp8(partial, tokens, wgmma_descriptor(pipe.weights(s, 0) + warpgroup * 128 * 128));
-      const StageScales& scales = s.scales[stage];
-      const float factors[2] = {scales.weights[warpgroup] * scales.rows[lane() / 4],
-                                scales.weights[warpgroup] * scales.rows[8 + lane() / 4]};
-      pipe.advance();
+    for (u32 k_block = 0; k_block < k_blocks; ++k_block, pipe.advance()) {
+      s.full[pipe.stage].wait(pipe.parity);
+      if (gathered) fence_proxy_async_shared();
+#pragma unroll
+      for (u32 slice = 0; slice < 2; ++slice) {
+        const u32 weights = pipe.weights(s, 0) + (2 * warpgroup + slice) * 64 * 128;
+        wgmma_fp8(partials[slice], wgmma_descriptor(weights), wgmma_descriptor(pipe.rows(s, 0)));
+      }
+      const StageScales& scales = s.scales[pipe.stage];
+      float factors[4];
+#pragma unroll
+      for (u32 i = 0; i < 4; ++i)
+        factors[i] = scales.weights[warpgroup] * scales.rows[i / 2 * 8 + lane() % 4 * 2 + i % 2];
       wgmma_wait_all();
-      release_stage(s, stage);
-      promote(acc[0], partial, factors);
-      if (left) load_tokens(s, pipe, 0, tokens);
+      release_stage(s, pipe.stage);
+      fence_accumulator(partials[0]), fence_accumulator(partials[1]);
+#pragma unroll
+      for (u32 i = 0; i < 16; ++i)
+        acc[0][i] += partials[i / 8][i % 8] * factors[i % 8 / 4 * 2 + i % 2];
     }
   }
 
-  // Both blocks pass through shared memory, so that all 256 threads share the activation.
+  // Both blocks pass through shared memory, which transposes them and pairs gate with up.
   template <class G>
   DEVICE void decode_epilogue(const Params& p, const Tile& tile, const OutputRows<G>& output) {
     static_assert(STAGING_BYTES >= 2 * 16 * 128 * sizeof(float));
@@ -215,10 +221,10 @@ class Consumer {
     asm volatile("" : "+r"(thread));  // or the addresses are computed once for all tiles, and spill
     first_warpgroups_sync<CONSUMERS>();  // the previous tile has left the staging buffer
 #pragma unroll
-    for (u32 i = 0; i < 32; ++i) {
-      if (i / 8 != thread / 32 % 4) continue;  // each warp stores a quarter
-      float* target = fragment(warpgroup, i % 2 * 8 + thread % 32 / 4, i / 2) + thread % 4 * 2;
-      *reinterpret_cast<float2*>(target) = {acc[0][2 * i], acc[0][2 * i + 1]};
+    for (u32 i = 0; i < 16; ++i) {
+      const u32 row = i % 8 / 4 * 8 + thread % 4 * 2 + i % 2;
+      const u32 j = i / 8 * 8 + thread / 32 % 4 * 2 + i / 2 % 2;
+      fragment(warpgroup, row, j)[thread % 32 / 4] = acc[0][i];
     }
     first_warpgroups_sync<CONSUMERS>();
     const u32 n_block = tile.n_block * CLUSTER + cta_rank();

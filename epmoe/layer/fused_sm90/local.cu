@@ -60,7 +60,7 @@ struct LocalInbox {
 // the number of pairs before it in the order (expert, pair number), so every CTA finds the same.
 DEVICE void sort_pairs(SharedStorage& s, const Params& p, const LocalPairs& pairs) {
   u32* keys = reinterpret_cast<u32*>(s.staging);
-  const int expert = threadIdx.x < pairs.count ? pairs.local_expert(threadIdx.x) : -1;
+  const int expert = pairs.local_expert(pairs.load(threadIdx.x));
   const u32 key = expert < 0 ? ~0u : expert * SORTED_PAIRS + threadIdx.x;
   if (threadIdx.x < SORTED_PAIRS) keys[threadIdx.x] = key;
   if (expert >= 0) atomicAdd(&s.runs[expert].x, 1);
@@ -73,7 +73,8 @@ DEVICE void sort_pairs(SharedStorage& s, const Params& p, const LocalPairs& pair
       place += (four.x < key) + (four.y < key) + (four.z < key) + (four.w < key);
     }
     s.sorted_pairs[place] = threadIdx.x;
-    if (place == 0) prefetch_first_weights(p, expert);
+    // With a token or two, CTAs are bound by their own loads, which a prefetch would delay.
+    if (place == 0 && pairs.count > 16) prefetch_first_weights(p, expert);
   }
 }
 

@@ -104,6 +104,24 @@ DEVICE void wgmma_fp8(AccumulatorN128& acc, const uint4 (&tokens)[4], u32 weight
 
 DEVICE void fence_accumulator(AccumulatorN128& acc) { asm volatile("" : BOUND_128::"memory"); }
 
+// Of an FP8 m64n16k32 whose A operand is weights, laid out as the start of an `Accumulator`.
+using AccumulatorN16 = float[8];
+
+#define WGMMA_FP8_N16(scale_d)                                                    \
+  "wgmma.mma_async.sync.aligned.m64n16k32.f32.e4m3.e4m3 {" ACC_16 "}, %0, %1, " \
+  scale_d ", 1, 1; add.u64 %0, %0, 2; add.u64 %1, %1, 2;"
+
+// Issues and commits acc = weights * tokens^T over K = 128. Both operands are descriptors.
+DEVICE void wgmma_fp8(AccumulatorN16& acc, u64 weights, u64 tokens) {
+  u32 unused = 0;
+  asm volatile("wgmma.fence.sync.aligned;"
+               WGMMA_FP8_N16("0") WGMMA_FP8_N16("1") WGMMA_FP8_N16("1") WGMMA_FP8_N16("1")
+               "wgmma.commit_group.sync.aligned;"
+               : "+l"(weights), "+l"(tokens), "+r"(unused), BOUND_16::"memory");
+}
+
+DEVICE void fence_accumulator(AccumulatorN16& acc) { asm volatile("" : BOUND_16::"memory"); }
+
 // Stores four 8 x 8 matrices transposed. Lane i gives the address of row i % 8 of matrix i / 8.
 DEVICE void stmatrix_trans(u32 address, const u32 (&matrices)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
