@@ -32,14 +32,19 @@ DEVICE u32 claim_tile_index(const Params& p) {
 }
 
 // By one warp of the cluster's first CTA. Posts each tile in the queue of every CTA of the cluster.
+// `Counts` that have a `size` and an `expert` number the experts in a shorter list of their own.
 template <class Counts>
 DEVICE void schedule_tiles(SharedStorage& s, const Params& p, Counts counts, u32 index) {
   const u32 lane = threadIdx.x % 32;
-  TileScheduler scheduler(counts, p.experts, p.capacity, p.group_m);
+  constexpr bool RENUMBERED = requires { counts.expert(0u); };
+  u32 listed = p.experts;
+  if constexpr (RENUMBERED) listed = counts.size();
+  TileScheduler scheduler(counts, listed, p.capacity, p.group_m);
   const u32 stage_bytes = K_ATOMS * atom_bytes(scheduler.max_boxes * BOX_M);
   const u32 stages = min(PIPELINE_BYTES / stage_bytes, MAX_STAGES);
   for (u32 n = 0;; ++n) {
     Tile tile = scheduler.tile(warp_uniform(index));
+    if constexpr (RENUMBERED) tile.expert = counts.expert(tile.expert);
     tile.max_boxes = scheduler.max_boxes, tile.stages = stages;
     Tile* slot = &s.tiles[n % QUEUE];
     MBarrier& posted = s.posted[n % QUEUE];

@@ -10,6 +10,7 @@ constexpr u32 TOP_K = JIT_TOP_K;
 constexpr u32 LOCAL_EXPERTS = JIT_LOCAL_EXPERTS;
 
 static_assert(GATHERED && CLUSTER == 1 && SORTED_PAIRS <= CTA_THREADS);
+static_assert(SORTED_PAIRS <= CACHED_RUNS);
 
 struct LocalRows {
   const u8* x;  // a row for each token, quantised if the weights want that
@@ -26,6 +27,7 @@ struct LocalInbox {
   const LocalRows& given;
   int2* cache;
   const int* slots;
+  u32 sorted;  // the number of pairs, if this CTA has sorted them; otherwise 0
 
   struct Pair {
     u32 number;  // token * TOP_K + k
@@ -48,7 +50,15 @@ struct LocalInbox {
     return given.offsets[expert + 1] - given.offsets[expert];
   }
 
-  DEVICE int operator()(u32 expert) const { return CACHED ? cache[expert].x : read_count(expert); }
+  // The scheduler walks its list twice, 32 entries at a time: over 1 us for 128 experts. So a few
+  // pairs get an entry each, in sorted order. One of an expert's entries holds
+  // (expert << 16) | count, and its others hold 0.
+  DEVICE u32 size() const { return sorted ? sorted : LOCAL_EXPERTS; }
+  DEVICE u32 expert(u32 entry) const { return sorted ? cache[entry].y >> 16 : entry; }
+  DEVICE int operator()(u32 entry) const {
+    return sorted ? cache[entry].y & 0xffff : CACHED ? cache[entry].x : read_count(entry);
+  }
+
   DEVICE const u8* rows() const { return given.x; }
   DEVICE const float* scales() const { return given.scales; }
   DEVICE Value* result_row(const Pair& pair) const {
@@ -63,7 +73,7 @@ DEVICE void sort_pairs(SharedStorage& s, const Params& p, const LocalPairs& pair
   const int expert = pairs.local_expert(pairs.load(threadIdx.x));
   const u32 key = expert < 0 ? ~0u : expert * SORTED_PAIRS + threadIdx.x;
   if (threadIdx.x < SORTED_PAIRS) keys[threadIdx.x] = key;
-  if (expert >= 0) atomicAdd(&s.runs[expert].x, 1);
+  const bool speaks = expert >= 0 && atomicAdd(&s.runs[expert].x, 1) == 0;  // for its expert
   __syncthreads();
   if (expert >= 0) {
     u32 place = 0;
@@ -73,6 +83,7 @@ DEVICE void sort_pairs(SharedStorage& s, const Params& p, const LocalPairs& pair
       place += (four.x < key) + (four.y < key) + (four.z < key) + (four.w < key);
     }
     s.sorted_pairs[place] = threadIdx.x;
+    if (speaks) s.runs[place].y = expert << 16 | s.runs[expert].x;
     // With a token or two, CTAs are bound by their own loads, which a prefetch would delay.
     if (place == 0 && pairs.count > 16) prefetch_first_weights(p, expert);
   }
@@ -86,9 +97,10 @@ extern "C" __global__ void __launch_bounds__(CTA_THREADS, 1)
   // With many pairs, the first experts are likely to get some.
   if (threadIdx.x == CTA_THREADS - 1 && !sorts) prefetch_first_weights(p);
   SharedStorage& s = prepare_cta(maps);
-  const LocalInbox inbox = {rows, s.runs, sorts ? s.sorted_pairs : rows.slots};
+  const LocalInbox inbox = {rows, s.runs, sorts ? s.sorted_pairs : rows.slots,
+                            sorts ? pairs.count : 0};
   if (sorts) {
-    for (u32 i = threadIdx.x; i < LOCAL_EXPERTS; i += CTA_THREADS) s.runs[i].x = 0;
+    for (u32 i = threadIdx.x; i < CACHED_RUNS; i += CTA_THREADS) s.runs[i] = {};
     __syncthreads();
   }
   pdl_wait();
