@@ -39,7 +39,7 @@ def test_no_deadlock_overwrite_or_stale_read(tmp_path):
     ("mutant", "failure"),
     [
         ("NO_RELEASE", r"assertion violated .*rows.*==4"),  # an overwrite before the read
-        ("EARLY_SIGNAL", r"assertion violated .*==step"),  # a stale read
+        ("EARLY_SIGNAL", r"assertion violated .*==epoch"),  # a stale read
         ("ONE_SIGNAL_SET", r"pan:1: invalid end state"),  # a deadlock
     ],
 )

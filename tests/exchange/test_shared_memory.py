@@ -37,11 +37,12 @@ def look_at_the_file(rank):
     seen = []
     watch_the_file(lambda path: seen.append(os.stat(path)))
     with rank.exchange(SMALL):
-        (found,) = seen
-        assert (stat.S_IMODE(found.st_mode), found.st_uid) == (0o600, os.getuid())
-        assert found.st_nlink == 0, "it has a name"
-        assert found.st_size == rank.size * epmoe.window_bytes(SMALL, rank.size)
-        assert found.st_blocks * 512 >= found.st_size, "a missing page would be a bus error"
+        _, windows = sorted(seen, key=lambda found: found.st_size)  # the other agrees on rounds
+        assert windows.st_size == rank.size * epmoe.window_bytes(SMALL, rank.size)
+        for found in seen:
+            assert (stat.S_IMODE(found.st_mode), found.st_uid) == (0o600, os.getuid())
+            assert found.st_nlink == 0, "it has a name"
+            assert found.st_blocks * 512 >= found.st_size, "a missing page would be a bus error"
 
 
 def test_memory_is_private_unnamed_and_reserved(ranks):
@@ -53,10 +54,10 @@ def test_close_unmaps_the_memory_once_no_result_uses_it(rank):
     before = mapped_files()
     with rank.exchange(SMALL) as exchange:
         got = Round.draw(rank, SMALL, 0, "rank").dispatch(exchange)
-        ids, window = got.ids.clone(), mapped_files() - before
-    assert len(window) == 1 and got.ids.equal(ids)
+        ids, opened = got.ids.clone(), mapped_files() - before
+    assert len(opened & mapped_files()) == 1 and got.ids.equal(ids)
     del got
-    assert not window & mapped_files()
+    assert not opened & mapped_files()
 
 
 def kill_everyone(rank, moment, record):
@@ -65,7 +66,7 @@ def kill_everyone(rank, moment, record):
         os.kill(os.getpid(), signal.SIGKILL)
 
     def note(path):
-        (record / str(os.getpid())).write_text(str(os.stat(path).st_ino))
+        (record / str(os.stat(path).st_ino)).touch()
         if moment == "set-up":
             die()
 
@@ -78,8 +79,8 @@ def kill_everyone(rank, moment, record):
 @pytest.mark.parametrize("moment", ["set-up", "mid-round"])
 def test_nothing_is_left_when_all_ranks_are_killed(ranks, moment, tmp_path):
     ranks.run(kill_everyone, moment, tmp_path, dying=range(4))
-    (inode,) = {int(path.read_text()) for path in tmp_path.iterdir()}
-    assert inode not in {entry.inode() for entry in os.scandir("/dev/shm")}
+    inodes = {int(path.name) for path in tmp_path.iterdir()}
+    assert inodes and not inodes & {entry.inode() for entry in os.scandir("/dev/shm")}
 
 
 def run_out_of_room(rank):

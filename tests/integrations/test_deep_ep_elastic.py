@@ -242,7 +242,7 @@ def test_refusals_leave_the_buffer_usable(rank):
         batch.dispatch(buffer, **VLLM)
         with pytest.raises(InputError, match="does not support bias"):
             batch.combine(buffer, bias=batch.x)
-        with pytest.raises(InputError, match=r"shape \[32, 512\], got \[8, 512\]"):
+        with pytest.raises(InputError, match=r"shape \[rows, H\] = \[32, 512\], got \[8, 512\]"):
             buffer.combine(batch.x, batch.handle)
         with pytest.raises(InputError, match="must come from this ElasticBuffer's dispatch"):
             batch.combine(other)

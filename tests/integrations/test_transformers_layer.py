@@ -167,7 +167,10 @@ def test_fp4_is_refused():
 def load_split(rank, folder, fp8, parallel):
     if not fp8 or rank.device.type == "cuda":
         return transformers.AutoModelForCausalLM.from_pretrained(
-            folder, distributed_config=parallel, experts_implementation="epmoe"
+            folder,
+            distributed_config=parallel,
+            experts_implementation="epmoe",
+            use_kernels=False,  # on a GPU, transformers would fetch some from the Hub
         )
     # With no GPU, `from_pretrained` would dequantise.
     model = model_of(fp8)
