@@ -176,7 +176,7 @@ class MoELayer(nn.Module):
             its_active = None if active is None else active[part]
             run(exchange, parts, x[part], its_given, its_active, out[part])
 
-        run_rounds(exchange, run_round, rounds, agree)
+        run_rounds(exchange, self, run_round, rounds, agree)
         return out.view(shape) if axes > 1 else out
 
     def _check_call(

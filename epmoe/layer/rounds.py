@@ -47,9 +47,9 @@ class Round(ABC):
 
 
 def run_rounds(
-    exchange: Exchange, run_round: Callable[[int], None], rounds: int, agree: bool
+    exchange: Exchange, caller: object, run_round: Callable[[int], None], rounds: int, agree: bool
 ) -> None:
-    """Run `rounds` rounds or, if all ranks `agree`, as many as any of them needs."""
+    """Run `rounds` rounds of the layer `caller` or, if all ranks `agree`, as many as any needs."""
     agree = agree and exchange.world_size > 1
     if agree:
         post_need(exchange, rounds)

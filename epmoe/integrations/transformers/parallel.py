@@ -80,7 +80,7 @@ class ExpertParallel(EPImplementation):
             part = slice(index * step, (index + 1) * step)
             self._round_of_own_experts(exchange, x[part], ids[part], weights[part], out[part])
 
-        run_rounds(exchange, run_round, rounds, agree)
+        run_rounds(exchange, self, run_round, rounds, agree)
         return out
 
     def _round_of_own_experts(
