@@ -4,7 +4,10 @@ A tensor's `axes` name its axes for the message, as in "T, H". Its `shape` has t
 None where any will do.
 """
 
+import math
 import operator
+from contextlib import suppress
+from numbers import Real
 from typing import Any
 
 import torch
@@ -21,10 +24,22 @@ ID_DTYPES = (torch.int32, torch.int64)
 def whole_number(
     name: str, value: Any, low: int, high: int, error: type[Error] = ConfigError
 ) -> int:
-    """`value` as an int, or an error with the value and the limits."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not low <= value <= high:
-        raise error(f"{name} must be an integer from {low} to {high}, got {value!r}")
-    return operator.index(value)
+    """`value` as an int, or an error with the value and the limits.
+
+    Use the result: a NumPy integer overflows in its own width.
+    """
+    with suppress(TypeError):
+        if not isinstance(value, bool) and low <= (number := operator.index(value)) <= high:
+            return number
+    raise error(f"{name} must be an integer from {low} to {high}, got {value!r}")
+
+
+def real_number(value: Any) -> float:
+    """An int or a float of Python or NumPy, as a float. All else is NaN, which fits no limit."""
+    with suppress(OverflowError):
+        if isinstance(value, Real) and not isinstance(value, bool):
+            return float(value)
+    return math.nan
 
 
 def count_argument(name: str, value: Any, high: int) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from epmoe.checks import ID_DTYPES, check_tensor, is_dense
+from epmoe.checks import ID_DTYPES, check_tensor, count_argument, is_dense
 from epmoe.config import FLOAT_DTYPES
 from epmoe.errors import ConfigError, InputError
 from epmoe.exchange import Exchange
@@ -20,6 +20,8 @@ from epmoe.layer.parts import Experts, Router, SharedExperts
 from epmoe.layer.rounds import Round, run_rounds
 from epmoe.layer.staged import LocalStagedRound, StagedRound
 from epmoe.routing import route
+
+_MAX_ROUNDS = (1 << 31) - 1
 
 # For torch.compile: one tensor that all layers of an exchange declare to write.
 _orders: weakref.WeakKeyDictionary[Exchange, Tensor] = weakref.WeakKeyDictionary()
@@ -160,7 +162,7 @@ class MoELayer(nn.Module):
             agree, rounds = False, 1
         if rounds is None:
             rounds = needed
-        elif type(rounds) is not int or rounds < needed:
+        elif (rounds := count_argument("rounds", rounds, _MAX_ROUNDS)) < needed:
             raise InputError(
                 f"{tokens} tokens need rounds={needed} or more at max_tokens={step}, "
                 f"the same on every rank; got {rounds!r}"

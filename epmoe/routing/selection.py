@@ -2,14 +2,13 @@
 
 import functools
 import math
-from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
 
-from epmoe.checks import check_computable, check_flag, check_tensor, count_argument
+from epmoe.checks import check_computable, check_flag, check_tensor, count_argument, real_number
 from epmoe.config import FLOAT_DTYPES, MAX_EXPERTS, MAX_TOP_K
 from epmoe.errors import InputError
 from epmoe.jit import (
@@ -102,12 +101,12 @@ def route(
     if bias is not None:
         check_tensor("bias", bias, "E", (experts,), FLOAT_DTYPES, logits.device)
         check_computable("bias", bias)
-    is_number = type(scale) is float or (isinstance(scale, Real) and not isinstance(scale, bool))
-    if not is_number or not abs(scale) <= _FLOAT32_MAX:
+    factor = scale if type(scale) is float else real_number(scale)
+    if not abs(factor) <= _FLOAT32_MAX:
         raise InputError(f"scale must be a number that is finite in fp32, got {scale!r}")
     check_flag("return_source_rows", return_source_rows)
     run = _route_on_gpu if logits.is_cuda else _route_on_cpu
-    return run(logits, bias, rule, float(scale), return_source_rows)
+    return run(logits, bias, rule, factor, return_source_rows)
 
 
 def check_pairs(tokens: int, top_k: int) -> None:
@@ -247,8 +246,8 @@ def prepare(
     )
     kernel, _ = _kernel(rule, dtype, bias_dtype, math.gcd(8, experts), device)
     launch = Launch(kernel, 1, 32 * _MIN_WARPS)
-    launch.args.row_stride, launch.args.bias, launch.args.scale = experts, address(bias), scale
-    launch.args.opens_early = True
+    launch.args.row_stride, launch.args.bias = experts, address(bias)
+    launch.args.scale, launch.args.opens_early = float(scale), True
     return launch
 
 
