@@ -2,6 +2,9 @@
 
 Most CPUs multiply 8-bit and 16-bit floats slowly or not at all, so weights are widened a slice at a
 time, small enough to be multiplied while it is still in the cache.
+
+The arithmetic is float64. PyTorch's fp32 products obey a precision setting that all threads share,
+and their last bits depend on the number of threads.
 """
 
 import torch
@@ -13,8 +16,8 @@ from epmoe.experts.problem import Problem
 from epmoe.formats import WeightFormat
 from epmoe.quantization import dequantize, quantize
 
-_SLICE_VALUES = 1 << 18
-_ROWS_AT_ONCE = 2048  # bounds the temporaries
+_SLICE_VALUES = 1 << 17
+_ROWS_AT_ONCE = 1024  # bounds the temporaries
 # A BLAS picks its order of summation by shape, so batch invariance gives it one shape only.
 _INVARIANT_ROWS = 16
 
@@ -23,11 +26,9 @@ def _linear(
     rows: Tensor, format: WeightFormat, weight: Tensor, bias: Tensor | None, scales: Tensor | None
 ) -> Tensor:
     """In the dtype of `rows`. `scales` has a row for each row of weights."""
-    if weight.dtype == rows.dtype:
-        return F.linear(rows, weight, bias)
     step = max(64, _SLICE_VALUES // rows.shape[1])
     widened = rows.new_empty((min(step, len(weight)), rows.shape[1]))
-    transposed = rows.new_empty((len(weight), len(rows)))
+    result = rows.new_empty((len(rows), len(weight)))
     for top in range(0, len(weight), step):
         part, wide = slice(top, top + step), widened[: len(weight) - top]
         values = format.decode(weight[part])
@@ -35,8 +36,7 @@ def _linear(
             wide.copy_(values)
         else:
             dequantize(values, scales[part], wide, format.block[1])
-        torch.mm(wide, rows.T, out=transposed[part])
-    result = transposed.T.contiguous()
+        torch.mm(rows, wide.T, out=result[:, part])
     return result if bias is None else result.add_(bias)
 
 
@@ -78,24 +78,22 @@ def _expert(problem: Problem, expert: int, rows: Tensor) -> Tensor:
     return _linear(_as_operand(activated, format), format, w.down, w.down_bias, scales)
 
 
-def _widened_rows(problem: Problem, part: slice, dtype: torch.dtype) -> Tensor:
+def _widened_rows(problem: Problem, part: slice) -> Tensor:
     rows, scales = problem.x[part], problem.x_scales
     if scales is not None:
-        return dequantize(rows, scales[part], torch.empty_like(rows, dtype=dtype))
-    return _as_operand(rows.to(dtype), problem.weights.format)
+        return dequantize(rows, scales[part], torch.empty_like(rows, dtype=torch.float64))
+    return _as_operand(rows.double(), problem.weights.format)
 
 
 def run(problem: Problem) -> None:
     step = _INVARIANT_ROWS if problem.batch_invariant else _ROWS_AT_ONCE
-    # In float64, what the thread count may still change is rounded away.
-    dtype = torch.float64 if problem.batch_invariant else torch.float32
     end = 0
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with torch.no_grad():
         for expert, count in enumerate(problem.counts.tolist()):
             start, end = end, min(end + max(count, 0), len(problem.x))
             for first in range(start, end, step):
                 size = min(step, end - first)
-                rows = _widened_rows(problem, slice(first, first + size), dtype)
+                rows = _widened_rows(problem, slice(first, first + size))
                 if problem.batch_invariant:
                     rows = F.pad(rows, (0, 0, 0, step - size))
                 problem.out[first : first + size] = _expert(problem, expert, rows)[:size]

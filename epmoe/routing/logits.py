@@ -50,7 +50,21 @@ def example_sources(arch: str) -> list[jit.KernelSource]:
 def _kernel(
     dtype: torch.dtype, result: torch.dtype, experts: int, hidden: int, device: torch.device
 ) -> jit.Kernel:
+    """Also prepares what serves more tokens, so that a graph can capture them."""
+    if _takes_blas(dtype, result):
+        _open_blas(device)
     return jit.load_kernels([_source(dtype, result, experts, hidden)], device)[0]
+
+
+def _takes_blas(dtype: torch.dtype, result: torch.dtype) -> bool:
+    """A process can tell cuBLAS to sum fp16 in fp16. A server's own gate obeys that too."""
+    return dtype == torch.bfloat16 or result == dtype
+
+
+def _open_blas(device: torch.device) -> None:
+    """PyTorch makes a thread's cuBLAS handle on first use, which a capture forbids."""
+    with torch.cuda.device(device), jit.outside_capture(device):
+        torch.cuda.current_blas_handle()
 
 
 def prepare(weight: Tensor, result: torch.dtype) -> jit.Launch:
@@ -62,13 +76,18 @@ def prepare(weight: Tensor, result: torch.dtype) -> jit.Launch:
 
 
 def _project_16_bits(x: Tensor, weight: Tensor, result: torch.dtype) -> Tensor:
-    (tokens, width), (experts, hidden), device = x.shape, weight.shape, x.device
+    tokens, (experts, hidden), device = x.shape[0], weight.shape, x.device
     # Loaded at any size, so that no later batch is the first to need it.
     kernel = None if hidden % 8 else _kernel(x.dtype, result, experts, hidden, device)
-    fits = width == hidden and device == weight.device and is_dense(weight)
-    if kernel is None or tokens > few_tokens(experts, hidden) or not fits:
-        x, weight = x.detach(), weight.detach().T
-        return torch.mm(x, weight) if result == x.dtype else torch.mm(x, weight, out_dtype=result)
+    if kernel is None or tokens > few_tokens(experts, hidden) or not is_dense(weight):
+        x, weight = x.detach(), weight.detach()
+        if not _takes_blas(x.dtype, result):
+            return _project_in_triton(x, weight, False)
+        if torch.cuda.is_current_stream_capturing():
+            _open_blas(device)
+        if result != x.dtype:
+            return torch.mm(x, weight.T, out_dtype=result)
+        return torch.mm(x, weight.T, out=x.new_empty((tokens, experts)))  # `out` stops autocast
     if not is_dense(x):
         x = x.clone(memory_format=torch.contiguous_format)
     logits = torch.empty(tokens, experts, dtype=result, device=device)
@@ -77,31 +96,31 @@ def _project_16_bits(x: Tensor, weight: Tensor, result: torch.dtype) -> Tensor:
     return logits
 
 
+def _project_in_triton(x: Tensor, weight: Tensor, batch_invariant: bool) -> Tensor:
+    from epmoe.routing.logits_triton import project_in_order
+
+    with torch.cuda.device(x.device):
+        return project_in_order(x, weight, batch_invariant, jit.sm_count(x.device))
+
+
+def _project_on_cpu(x: Tensor, weight: Tensor, batch_invariant: bool) -> Tensor:
+    x, weight = x.double(), weight.double()
+    if batch_invariant:
+        return torch.stack([torch.mv(weight, row) for row in x]).float()
+    return torch.mm(x, weight.T).float()
+
+
 def project(
     x: Tensor, weight: Tensor, batch_invariant: bool, result: torch.dtype = torch.float32
 ) -> Tensor:
-    """`x @ weight.T` with no gradient, in fp32 or in the dtype of x.
+    """`x @ weight.T` with no gradient, in fp32 or in the dtype of x. The caller has checked both.
 
-    A BLAS picks its order of summation by shape, so invariance avoids it.
+    No BLAS multiplies fp32 here, as a setting of the process would let it round to tf32 or bf16.
+    A BLAS also picks its order of summation by shape, so invariance avoids it altogether.
     """
-    native = x.is_cuda and x.dtype == weight.dtype
-    if native and x.dtype != torch.float32 and x.shape[0] and not batch_invariant:
+    if not x.shape[0]:
+        return x.new_empty((0, len(weight)), dtype=result)
+    if x.is_cuda and x.dtype == weight.dtype != torch.float32 and not batch_invariant:
         return _project_16_bits(x, weight, result)
-    x, weight = (t.detach() if native else t.detach().float() for t in (x, weight))
-    return _project_to_fp32(x, weight, batch_invariant).to(result)
-
-
-def _project_to_fp32(x: Tensor, weight: Tensor, batch_invariant: bool) -> Tensor:
-    logits = x.new_empty((len(x), len(weight)), dtype=torch.float32)
-    if not len(x):
-        return logits
-    if not batch_invariant:
-        return torch.mm(x, weight.T, out=logits)
-    if x.is_cuda:
-        from epmoe.routing.logits_triton import project_in_order
-
-        project_in_order(x.contiguous(), weight.contiguous(), logits)
-    else:
-        for row, result in zip(x, logits, strict=True):
-            torch.sum(weight * row, 1, out=result)
-    return logits
+    run = _project_in_triton if x.is_cuda else _project_on_cpu
+    return run(x.detach(), weight.detach(), batch_invariant).to(result)

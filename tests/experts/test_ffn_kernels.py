@@ -20,6 +20,7 @@ tl = triton.language
 
 from epmoe.experts.triton import gemm  # noqa: E402
 from epmoe.experts.triton.gemm import locate_tile  # noqa: E402
+from epmoe.routing.logits_triton import project_in_order  # noqa: E402
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 TRITON_DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
@@ -81,6 +82,18 @@ def test_triton_fp32_with_counts_past_the_rows():
     run_checked(case, lambda **given: triton_ffn(**given | {"counts": overrun}))
 
 
+@runs_triton
+@pytest.mark.parametrize("weight_dtype", [torch.float16, torch.float32], ids=str)
+def test_triton_projects_in_one_pass_and_in_splits(weight_dtype):
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(70, 600, generator=generator).to(TRITON_DEVICE, torch.float16)
+    weight = (torch.randn(13, 600, generator=generator) / 25).to(TRITON_DEVICE, weight_dtype)
+    for invariant, sms in ((True, 1), (False, 1), (False, 100)):
+        logits = project_in_order(x, weight, invariant, sms)
+        expected = x.double() @ weight.double().T
+        torch.testing.assert_close(logits.double(), expected, atol=2e-5, rtol=0)
+
+
 def interpret(file, chosen, passes):
     """In a new process, because Triton reads the switch when it is imported."""
     result = subprocess.run(
@@ -94,7 +107,8 @@ def interpret(file, chosen, passes):
 
 
 def test_triton_in_its_interpreter():
-    interpret(__file__, "test_triton_visits or test_triton_matches or test_triton_fp32", passes=8)
+    chosen = "test_triton_visits or test_triton_matches or test_triton_fp32 or test_triton_projects"
+    interpret(__file__, chosen, passes=10)
 
 
 @pytest.mark.parametrize(

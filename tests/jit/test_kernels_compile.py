@@ -90,17 +90,19 @@ def test_a_struct_that_the_host_misreads_does_not_compile(tmp_path):
 
 @pytest.mark.parametrize("capability", [80, 90, 100])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_the_invariant_router_kernel_compiles(capability, dtype):
+def test_the_routers_triton_kernel_compiles(capability, dtype):
     import triton
     from triton.backends.compiler import GPUTarget
 
     from epmoe.routing.logits_triton import project_kernel, tile_for
 
-    constants = {"E": 160, "H": 2880, **tile_for(dtype)}
+    constants = {"E": 160, "H": 2880, **tile_for(dtype != torch.float32, capability == 80)}
     pointer = "*fp32" if dtype == torch.float32 else "*bf16"
-    signature = {"x": pointer, "weight": pointer, "logits": "*fp32", "tokens": "i32"}
+    signature = {"x": "*bf16", "weight": pointer, "sums": "*fp32"}
+    signature |= {"tokens": "i32", "k_blocks": "i32"}
     signature |= dict.fromkeys(constants, "constexpr")
     source = triton.compiler.ASTSource(project_kernel, signature, constants)
     compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32))
     assert compiled.asm["cubin"].startswith(b"\x7fELF")
     assert compiled.metadata.shared <= 99 * 1024  # the least that a supported GPU has
+    assert "tf32" not in compiled.asm["ptx"]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from epmoe import jit
 from epmoe.experts.problem import TILE_ORDERS, Problem, is_gated
+from epmoe.experts.triton import run_kernel
 
 
 @triton.jit
@@ -219,7 +220,9 @@ def _gemm(
     # Without a GPU this is Triton's interpreter, which the tests use.
     blocks = tiling.ctas_per_sm * (jit.sm_count(source.device) if source.is_cuda else 1)
     for join in (False, True) if splits > 1 else (False,):
-        grouped_gemm[(blocks,)](
+        run_kernel(
+            grouped_gemm,
+            (blocks,),
             source,
             weights,
             biases,

@@ -14,6 +14,7 @@ from torch import Tensor
 from epmoe import jit
 from epmoe.config import FP8, FP8_GROUP, fp8_groups
 from epmoe.experts.problem import TILE_ORDERS, Problem, is_gated
+from epmoe.experts.triton import run_kernel
 from epmoe.experts.triton.gemm import Tiling, activate, expert_slots, find_tile, lay_out_experts
 
 GROUP = tl.constexpr(FP8_GROUP)
@@ -184,9 +185,8 @@ def quantized_rows(x: Tensor, counts: Tensor, sms: int) -> tuple[Tensor, Tensor]
     """The codes and scales of the experts' rows."""
     (capacity, hidden), experts = x.shape, len(counts)
     rows = _new_rows(x, hidden)
-    quantize_rows[(8 * sms,)](
-        x, *rows, counts, experts, capacity, hidden, expert_slots(experts), QUANTIZED_AT_ONCE
-    )
+    sizes = experts, capacity, hidden, expert_slots(experts), QUANTIZED_AT_ONCE
+    run_kernel(quantize_rows, (8 * sms,), x, *rows, counts, *sizes)
     return rows
 
 
@@ -205,7 +205,9 @@ def launch(problem: Problem, sms: int, native: bool) -> None:
         activation: str,
     ) -> None:
         k, width = source[0].shape[1], target[0].shape[1]
-        grouped_gemm[(tiling.ctas_per_sm * sms,)](
+        run_kernel(
+            grouped_gemm,
+            (tiling.ctas_per_sm * sms,),
             *(source[0].view(torch.uint8), weights[0].view(torch.uint8), biases, target[0]),
             *(source[1], weights[1], target[1]),
             *(counts, experts, capacity, group_m),
