@@ -69,6 +69,8 @@ def check_tensor(
     that if they start with "..."."""
     if not isinstance(value, Tensor):
         raise error(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.layout is not torch.strided:
+        raise error(f"{name} must be dense, got {value.layout}")
     found = value.shape
     if shape is None:
         if len(found) != axes.count(",") + 1 and not axes.startswith("..."):
@@ -90,10 +92,9 @@ def check_tensor(
 
 def check_computable(name: str, tensor: Tensor) -> None:
     """For the argument whose device decides where a call runs."""
-    if not (tensor.is_cuda or tensor.is_cpu) or tensor.layout is not torch.strided:
+    if not (tensor.is_cuda or tensor.is_cpu):
         raise InputError(
-            f"{name} must be dense and on a CPU or CUDA device, "
-            f"got {tensor.layout} on {tensor.device}"
+            f"{name} must be on a CPU or CUDA device, got {tensor.dtype} on {tensor.device}"
         )
 
 

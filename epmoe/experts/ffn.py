@@ -97,7 +97,7 @@ def expert_ffn(
         x = x.clone(memory_format=torch.contiguous_format)
     counts = counts.contiguous()
     inputs = {n: t for n, t in (*weights._asdict().items(), ("scales", scales)) if t is not None}
-    _check_placed(inputs, x)
+    check_placed(inputs, x.device)
     if out is None:
         out = torch.empty_like(x, dtype=dtype)
     else:
@@ -153,12 +153,11 @@ def _check_rows(x: Tensor, counts: Tensor, scales: Tensor | None, weights: Weigh
         check_tensor("scales", scales, "A, ceil(H/128)", shape, (torch.float32,))
 
 
-def _check_placed(tensors: dict[str, Tensor], x: Tensor) -> None:
+def check_placed(tensors: dict[str, Tensor], device: torch.device) -> None:
     """For those that the kernels read or write where they lie."""
-    device = x.device
     for name, tensor in tensors.items():
         check_tensor(name, tensor, "...", None, None, device)
-        check_dense(name, tensor, 1 if x.is_cpu else 4 if name.endswith("scales") else 16)
+        check_dense(name, tensor, 1 if tensor.is_cpu else 4 if name.endswith("scales") else 16)
 
 
 def _overlap(first: Tensor, second: Tensor) -> bool:
@@ -169,7 +168,7 @@ def _overlap(first: Tensor, second: Tensor) -> bool:
 def _check_out(out: Tensor, x: Tensor, dtype: torch.dtype, others: dict[str, Tensor]) -> None:
     """`x` and the `others` are contiguous."""
     check_tensor("out", out, "A, H", x.shape, (dtype,))
-    _check_placed({"out": out}, x)
+    check_placed({"out": out}, x.device)
     if (out.data_ptr() != x.data_ptr() or dtype != x.dtype) and _overlap(out, x):
         raise InputError("out overlaps a part of x; it must be x itself or lie apart from it")
     for name, tensor in others.items():

@@ -1,9 +1,11 @@
 """`MoELayer`: route, dispatch, run the experts and combine."""
 
+import copy
 import itertools
 import os
 import weakref
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -12,14 +14,14 @@ from epmoe.checks import ID_DTYPES, check_tensor, count_argument, is_dense
 from epmoe.config import FLOAT_DTYPES
 from epmoe.errors import ConfigError, InputError
 from epmoe.exchange import Exchange
-from epmoe.formats import storage_dtypes
+from epmoe.layer.fit import check_parts
 from epmoe.layer.fused_sm90.local import LocalRound
 from epmoe.layer.fused_sm90.round import FusedRound, fusion_obstacle
 from epmoe.layer.fused_sm90.window import WindowRound
 from epmoe.layer.parts import Experts, Router, SharedExperts
 from epmoe.layer.rounds import Round, run_rounds
 from epmoe.layer.staged import LocalStagedRound, StagedRound
-from epmoe.routing import route
+from epmoe.layer.state import Part, assigns, read_ids, write_ids
 
 _MAX_ROUNDS = (1 << 31) - 1
 
@@ -53,7 +55,7 @@ class MoELayer(nn.Module):
         fused: bool | None = None,
     ) -> None:
         super().__init__()
-        _check_parts(exchange, router, experts, shared)
+        check_parts(exchange, router, experts, shared, ConfigError)
         if batch_invariant and exchange.config.combine != "exact":
             raise ConfigError("batch_invariant needs a config with combine='exact'")
         if fused is not None and not isinstance(fused, bool):
@@ -73,7 +75,10 @@ class MoELayer(nn.Module):
         else:
             kind = LocalStagedRound if alone else StagedRound
         self._path: Round = kind(exchange, self._modules, batch_invariant)
+        self._staged = not self.fused
+        self._checked = self._form()
         self._register()
+        self.register_load_state_dict_post_hook(_claim_loaded)
 
     @property
     def fused(self) -> bool:
@@ -89,6 +94,51 @@ class MoELayer(nn.Module):
     def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         self._register()  # or a compiled copy would run the original
+
+    def __copy__(self) -> "MoELayer":
+        twin = object.__new__(type(self))
+        twin.__setstate__(self.__getstate__())
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "MoELayer":
+        """With weights of its own, on the same exchange."""
+        memo.setdefault(id(self.exchange), self.exchange)
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError(
+            "a MoELayer cannot be pickled, as its exchange belongs to this process: "
+            "save its state_dict(), or its parts"
+        )
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        write_ids(destination, prefix, self.experts._ids)
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self, state: Mapping[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+    ) -> None:
+        """This runs ahead of the parts' loads, so a refusal leaves all of them as they were."""
+        ids, own = read_ids(metadata), self.exchange.local_experts
+        if ids not in (None, tuple(own)) and f"{prefix}experts.down" in state:
+            raise InputError(
+                f"the state was saved with experts {list(ids or ())}, but the exchange gives this "
+                f"rank {own}; if you have put those in their place, pass dict(state)"
+            )
+        for name, part in self.named_children():
+            if isinstance(part, Part):
+                part._check_state(state, f"{prefix}{name}.", assigns(metadata))
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+    def _form(self) -> list[object]:
+        """Differs if the parts must be checked again. A fused round follows its tensors itself."""
+        parts: dict[str, Any] = self._modules
+        form = [self.exchange, *parts.values(), getattr(parts["experts"], "_ids", None)]
+        if self._staged:
+            form += [part._form() for part in parts.values() if isinstance(part, Experts)]
+        return form
 
     @classmethod
     def from_pretrained(
@@ -185,6 +235,9 @@ class MoELayer(nn.Module):
         self, x: Tensor, ids: Tensor | None, weights: Tensor | None, active: Tensor | None
     ) -> torch.Size:
         """Refuse before the first round, so that the call can be made again. Returns x's shape."""
+        if self._form() != self._checked:
+            check_parts(self.exchange, self.router, self.experts, self.shared, InputError)
+            self._checked = self._form()
         config, device = self._config, self._device
         shape = check_tensor("x", x, "..., T, H", None, (config.dtype,), device)
         if len(shape) < 2 or shape[-1] != config.hidden:
@@ -211,51 +264,10 @@ class MoELayer(nn.Module):
         return shape
 
 
-def _check_parts(
-    exchange: Exchange, router: Router | None, experts: Experts, shared: SharedExperts | None
-) -> None:
-    if not isinstance(exchange, Exchange):
-        raise ConfigError(f"exchange must be an epmoe.Exchange, got {type(exchange).__name__}")
-    config = exchange.config
-    parts: list[tuple[str, nn.Module | None, type[nn.Module], str, int]] = [
-        ("experts", experts, Experts, "down", len(exchange.local_experts)),
-    ]
-    if router is not None:
-        parts.insert(0, ("router", router, Router, "weight", config.num_experts))
-    if config.shared_experts and not config.shared_ranks:
-        parts.append(("shared", shared, SharedExperts, "down", config.shared_experts))
-    elif shared is not None:
-        raise ConfigError(
-            "shared needs a config with shared_experts above 0 and shared_ranks=0; "
-            "a rank that holds a shared expert takes it as `experts`"
-        )
-    for name, part, kind, main, count in parts:
-        if not isinstance(part, kind) or (kind is Experts and isinstance(part, SharedExperts)):
-            raise ConfigError(f"{name} must be an epmoe.{kind.__name__}, got {type(part).__name__}")
-        if isinstance(part, Experts):
-            check_tensor(
-                f"{name}.down", part.down, "L, H, I", None, storage_dtypes(), error=ConfigError
-            )
-        if (found := part.get_parameter(main).shape[:2]) != (count, config.hidden):
-            raise ConfigError(
-                f"{name} has {found[0]} experts of hidden size {found[1]}, "
-                f"but the exchange needs {count} of {config.hidden} on this rank"
-            )
-        # Those that the experts' kernel reads in the model's dtype. The others have their own.
-        typed = {"gate_up_bias", "down_bias"}
-        if isinstance(part, Experts) and part._weights.format.is_plain:
-            typed |= {"gate_up", "down"}
-        for field, tensor in part.named_parameters():
-            dtypes = (config.dtype,) if field in typed else None
-            check_tensor(
-                f"{name}.{field}", tensor, "...", None, dtypes, exchange.device, ConfigError
-            )
-    if router is None:
-        return
-    try:
-        route(torch.zeros(1, config.num_experts, device="cpu"), config.top_k, **router._options)
-    except InputError as error:
-        raise ConfigError(f"router: {error}") from None
+def _claim_loaded(layer: MoELayer, incompatible_keys: object) -> None:
+    """A state that names no experts is taken for this rank's."""
+    if layer.experts._ids is None:
+        layer.experts._claim(tuple(layer.exchange.local_experts), InputError)
 
 
 # To torch.compile a layer is one opaque operator. Its number is a tensor, so that one compiled

@@ -1,15 +1,17 @@
 """The weights that a `MoELayer` is made of."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from epmoe.checks import Shape, check_tensor
+from epmoe.checks import Shape, check_tensor, is_dense
 from epmoe.config import FLOAT_DTYPES
-from epmoe.errors import ConfigError
+from epmoe.errors import ConfigError, Error, InputError
 from epmoe.experts import expert_ffn
 from epmoe.experts.problem import Weights, check_weights
+from epmoe.layer.state import Ids, Part, read_ids, write_ids
 from epmoe.quantization import dequantize
 from epmoe.routing import route
 from epmoe.routing.logits import project
@@ -30,11 +32,14 @@ def _optional(name: str, tensor: Tensor | None, axes: str, shape: Shape) -> nn.P
     return _frozen(tensor)
 
 
-class Router(nn.Module):
+class Router(Part):
     """Chooses experts from the fp32 logits `x @ weight.T + logit_bias`, with `weight` `[E, H]`.
 
     The other options are those of `route`.
     """
+
+    _own_dtype = "weight", "logit_bias", "bias"
+    _never_rounded = "logit_bias", "bias"  # they can be far larger than their differences
 
     def __init__(
         self,
@@ -63,18 +68,21 @@ class Router(nn.Module):
 
     def _logits(self, x: Tensor, batch_invariant: bool) -> Tensor:
         weight, bias = self._parameter("weight"), self._parameter("logit_bias")
+        experts, hidden = check_tensor("the router's weight", weight, "E, H", None, FLOAT_DTYPES)
+        if check_tensor("x", x, "T, H")[1] != hidden or x.device != weight.device:
+            raise InputError(
+                f"the router takes x [T, {hidden}] on {weight.device}, "
+                f"got {list(x.shape)} on {x.device}"
+            )
         if bias is None:
             return project(x, weight, batch_invariant, self._logits_dtype(x.dtype))
+        check_tensor("logit_bias", bias, "E", (experts,), FLOAT_DTYPES, x.device)
         return (
             project(x, weight, batch_invariant).add_(bias.detach()).to(self._logits_dtype(x.dtype))
         )
 
     def _logits_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32  # rounding would make experts tie
-
-    def _parameter(self, name: str) -> Any:
-        """Several times faster than the attribute, which a Module looks for last."""
-        return self._parameters[name] if name in self._parameters else getattr(self, name)
 
     def forward(
         self, x: Tensor, top_k: int, *, batch_invariant: bool = False
@@ -91,8 +99,13 @@ class ServerRouter(Router):
         return dtype
 
 
-class Experts(nn.Module):
+class Experts(Part):
     """The weights of a rank's experts, as `expert_ffn` takes them."""
+
+    _own_dtype: ClassVar[tuple[str, ...]] = "gate_up_scales", "down_scales", "gate"
+    # Which experts these are, once a layer or a state has said so, and a few of their values then.
+    _ids: Ids | None = None
+    _sample: Tensor
 
     def __init__(
         self,
@@ -116,7 +129,37 @@ class Experts(nn.Module):
 
     @property
     def _weights(self) -> Weights:
-        return Weights._make(getattr(self, name) for name in Weights._fields)
+        return Weights._make(map(self._parameter, Weights._fields))
+
+    def _form(self) -> list[object]:
+        """Differs if the checks of a layer's parts might no longer pass."""
+        form: list[object] = [self.activation]
+        for t in (*self._weights, self._parameters.get("gate")):
+            form.append(t if t is None else (t.dtype, t.shape, t.device, is_dense(t)))
+        return form
+
+    def _first_values(self) -> Tensor:
+        return self.down.detach()[:, 0, :8].to(torch.bfloat16, copy=True)
+
+    def _claim(self, ids: Ids, error: type[Error]) -> None:
+        """Take these for the experts `ids`, unless they still hold the weights of others."""
+        if self._ids not in (None, ids) and self._sample.cpu().equal(self._first_values().cpu()):
+            raise error(
+                f"these are the weights of experts {list(self._ids or ())}, "
+                f"but the exchange gives this rank {list(ids)}"
+            )
+        self._ids, self._sample = ids, self._first_values()
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        write_ids(destination, prefix, self._ids)
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self, state: Mapping[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+    ) -> None:
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+        if prefix + "down" in state:
+            self._ids, self._sample = read_ids(metadata), self._first_values()
 
     def _serve_received(
         self,

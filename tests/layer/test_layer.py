@@ -55,10 +55,10 @@ class Model:
     def layer(self, exchange, **options):
         return MoELayer(exchange, **self.parts(exchange), **options)
 
-    def expected(self, x, active=None):
+    def expected(self, x, active=None, routing=None):
         config, first = self.config, self.config.num_experts
         logits = x.double() @ self.router.double().T
-        weights, ids = reference.route(logits, config.top_k, **self.options)
+        weights, ids = routing or reference.route(logits, config.top_k, **self.options)
         on = torch.ones_like(ids, dtype=torch.bool)
         if active is not None:
             on &= active if active.dim() == 2 else active[:, None]
