@@ -102,23 +102,27 @@ def expert_ffn(
         out = torch.empty_like(x, dtype=dtype)
     else:
         _check_out(out, x, dtype, inputs | {"counts": counts})
-    if not x.shape[0] or not counts.shape[0]:
-        return out
     if counts.dtype == torch.int64:
         counts = counts.clamp(0, x.shape[0]).int()
-    problem = Problem(
-        x, counts, weights, out, activation, scales, bool(batch_invariant), tile_order, split_k
-    )
-    family = kernel_family(x.device, down.dtype)
+    options = scales, bool(batch_invariant), tile_order, split_k
+    return solve(Problem(x, counts, weights, out, activation, *options))
+
+
+def solve(problem: Problem) -> Tensor:
+    """`expert_ffn` after its checks. The counts are int32."""
+    x, weights = problem.x, problem.weights
+    if not x.shape[0] or not problem.counts.shape[0]:
+        return problem.out
+    family = kernel_family(x.device, weights.down.dtype)
     if family == "cpu":
         cpu.run(problem)
     elif family == "hopper":
         sm90.run(problem)
-    elif format.triton is None:
+    elif (format := weights.format).triton is None:
         raise ConfigError(f"{format.name} weights need a Hopper GPU or the CPU, got {x.device}")
     else:
         importlib.import_module(f"epmoe.experts.triton.{format.triton}").run(problem)
-    return out
+    return problem.out
 
 
 def _result_dtype(x: Tensor, out: Tensor | None) -> torch.dtype:

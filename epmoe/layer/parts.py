@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from epmoe.checks import Shape, check_tensor, is_dense
 from epmoe.config import FLOAT_DTYPES
 from epmoe.errors import ConfigError, Error, InputError
-from epmoe.experts import expert_ffn
-from epmoe.experts.problem import Weights, check_weights
+from epmoe.experts.ffn import solve
+from epmoe.experts.problem import Problem, Weights, check_weights
+from epmoe.labels import labelled
 from epmoe.layer.state import Ids, Part, read_ids, write_ids
 from epmoe.quantization import dequantize
 from epmoe.routing import route
@@ -30,6 +31,20 @@ def _optional(name: str, tensor: Tensor | None, axes: str, shape: Shape) -> nn.P
         return None
     check_tensor(name, tensor, axes, shape, FLOAT_DTYPES, error=ConfigError)
     return _frozen(tensor)
+
+
+@labelled
+def expert_ffn(
+    experts: "Experts",
+    rows: Tensor,
+    counts: Tensor,
+    out: Tensor,
+    batch_invariant: bool,
+    scales: Tensor | None = None,
+) -> Tensor:
+    """The public function without its checks, which the layer has made before the round."""
+    form = experts.activation, scales, bool(batch_invariant)
+    return solve(Problem(rows, counts, experts._weights, out, *form))
 
 
 class Router(Part):
@@ -171,17 +186,13 @@ class Experts(Part):
     ) -> Tensor:
         """`y` for the rows of a dispatch, written over them unless they are quantised."""
         if scales is None:
-            return self._run(rows, counts, out=rows, batch_invariant=batch_invariant)
+            return expert_ffn(self, rows, counts, rows, batch_invariant)
         y = torch.empty_like(rows, dtype=dtype)
         if rows.dtype == self._weights.format.operand_dtype(dtype):
-            return self._run(rows, counts, out=y, scales=scales, batch_invariant=batch_invariant)
+            return expert_ffn(self, rows, counts, y, batch_invariant, scales)
         valid = slice(len(rows) if rows.is_cuda else int(counts.sum()))
         dequantize(rows[valid], scales[valid], y[valid])
-        return self._run(y, counts, out=y, batch_invariant=batch_invariant)
-
-    def _run(self, rows: Tensor, counts: Tensor, **options: Any) -> Tensor:
-        weights = self._weights._asdict()
-        return expert_ffn(rows, counts, activation=self.activation, **weights, **options)
+        return expert_ffn(self, y, counts, y, batch_invariant)
 
 
 class SharedExperts(Experts):
@@ -225,10 +236,10 @@ class SharedExperts(Experts):
     def _run_on_all(self, x: Tensor, batch_invariant: bool) -> Tensor:
         """`[S, T, H]`, before the gate."""
         count, (tokens, hidden) = len(self.down), x.shape
-        rows = x.expand(count, tokens, hidden).flatten(0, 1)
+        rows = x.expand(count, tokens, hidden).flatten(0, 1).contiguous()
         counts = torch.full((count,), tokens, dtype=torch.int32, device=x.device)
         y = x.new_empty((count, tokens, hidden))
-        self._run(rows, counts, out=y.flatten(0, 1), batch_invariant=batch_invariant)
+        expert_ffn(self, rows, counts, y.flatten(0, 1), batch_invariant)
         return y
 
     def _serve(self, x: Tensor, active: Tensor | None, batch_invariant: bool) -> Tensor:
