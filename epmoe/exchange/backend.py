@@ -1,13 +1,16 @@
 """What `Exchange` asks of an implementation, once it has checked the caller's arguments."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
 from epmoe.config import MoEConfig, payload_dtype, scales_per_row
+from epmoe.exchange.faults import Fault
+from epmoe.exchange.stamp import NO_STAMP
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,9 @@ class Backend(ABC):
     """
 
     rank_buffers: RankBuffers
+    # What the next combine tells the peers of the layer that it serves: see stamp.py.
+    stamp = NO_STAMP
+    router: Tensor | None = None
 
     @abstractmethod
     def send_dispatch(
@@ -121,9 +127,9 @@ class Backend(ABC):
         """The time spent waiting for each rank, where the transport can tell ranks apart."""
         return None
 
-    def watch_queue(self) -> Callable[[], bool]:
-        """A test of whether the calls made so far have ended."""
-        return lambda: True
+    @abstractmethod
+    def fail(self, faults: Mapping[int, Fault]) -> NoReturn:
+        """Raise a PeerError, now and from every later call."""
 
     @abstractmethod
     def raise_if_failed(self) -> None:

@@ -1,6 +1,8 @@
 """`Exchange`: checks each call and the order of calls, then hands it to a backend."""
 
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from types import TracebackType
 from typing import Self
 
@@ -15,34 +17,19 @@ from epmoe.errors import ConfigError, InputError
 from epmoe.exchange.backend import Backend, ExpertBuffers
 from epmoe.exchange.cuda.port import ExpertPort
 from epmoe.exchange.local.port import LocalPort
+from epmoe.exchange.options import DEFAULT_TIMEOUT, checked_timeout, resolve_device
 from epmoe.exchange.results import Dispatched, Pending
-from epmoe.exchange.rounds import open_agreement
+from epmoe.exchange.rounds import RoundAgreement, open_agreement
 from epmoe.exchange.transports import TRANSPORTS, choose_transport, open_backend, require_agreement
+from epmoe.exchange.turn import Turn
 from epmoe.exchange.window.team import Team
 from epmoe.labels import labelled
 from epmoe.placement import map_experts
 
 _FP32 = (torch.float32,)
-_MAX_TIMEOUT = 1e9
-
 
 # What a combine must know of its dispatch: the result, T, whether it had weights, its buffers.
 _Round = tuple[Dispatched, int, bool, ExpertBuffers | None]
-
-
-def _resolve_device(device: torch.device | str | int | None) -> torch.device:
-    if device is None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        device = torch.device(device)
-    except (RuntimeError, TypeError) as error:
-        raise ConfigError(f"device={device!r} is not a device: {error}") from None
-    if device.type == "cpu":
-        return torch.device("cpu")
-    gpus = torch.cuda.device_count()
-    if device.type != "cuda" or (device.index or 0) >= gpus:
-        raise ConfigError(f"device must be the CPU or one of the {gpus} CUDA GPUs, got {device}")
-    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 
 class Exchange:
@@ -58,54 +45,59 @@ class Exchange:
         group: dist.ProcessGroup | None = None,
         device: torch.device | str | int | None = None,
         transport: str = "auto",
-        timeout: float = 60.0,
+        timeout: float = DEFAULT_TIMEOUT,
         max_sms: int | None = None,
         profile: bool = False,
     ) -> None:
-        def check_options() -> None:
-            _resolve_device(device)
-            if not isinstance(config, MoEConfig):
-                raise ConfigError(f"config must be a MoEConfig, got {type(config).__name__}")
-            if transport not in TRANSPORTS:
-                raise ConfigError(f"transport must be one of {TRANSPORTS}, got {transport!r}")
-            if not isinstance(timeout, int | float) or not 0 < timeout <= _MAX_TIMEOUT:
-                raise ConfigError(
-                    f"timeout must be above 0 and at most {_MAX_TIMEOUT:g} s, got {timeout!r}"
-                )
-            if max_sms is not None:
-                whole_number("max_sms", max_sms, 1, 1 << 16)
-            check_flag("profile", profile, ConfigError)
-
-        try:
-            self.device = _resolve_device(device)
-        except ConfigError:
-            self.device = torch.device("cpu")  # only until all ranks have heard of the mistake
-        team = self._make_team(group)
-        team.together(check_options)
-        require_agreement(team, config, transport)
-        self.config = config
+        # All ranks are to hear of a mistake in these two, so stand-ins serve until they have met.
+        self.device, self._timeout = torch.device("cpu"), DEFAULT_TIMEOUT
+        with suppress(ConfigError):
+            self._timeout = checked_timeout(timeout)
+        with suppress(ConfigError, RuntimeError):
+            self.device = resolve_device(device)
+        self._team = team = self._make_team(group)
         self.group, self.rank, self.world_size = team.group, team.rank, team.size
-        self._local_experts = map_experts(config, team.size).experts_of_rank[team.rank]
-        self.transport = choose_transport(team, transport)
-        self._team, self._profile = team, profile
-        self._timeout, self._max_sms = float(timeout), max_sms
-        self._closed = False
-        # Storage made in inference mode could not be written outside it.
-        with torch.inference_mode(False):
-            self._load = team.together(
-                lambda: torch.zeros(config.num_experts, dtype=torch.int64, device=self.device)
-            )
-        # A layer in a world of one needs no window, so there the first dispatch opens it.
-        self._open = None if team.size == 1 and transport == "auto" else self._open_backend()
-        # For layers, each made on first use: see port.py.
+        self._turn, self._closed = Turn(self.device, self._timeout), False
+        self._open: Backend | None = None
+        # For layers, of which the ports are made on first use: see port.py.
         self._local: LocalPort | None = None
         self._port: ExpertPort | None = None
-        self._agreement = (
-            open_agreement(team, self.transport, self._timeout) if team.size > 1 else None
-        )
+        self._agreement: RoundAgreement | None = None
+        self._layers = 0
+        self._need = 0  # the rounds to post when the next round is sent
         self._expert_buffers: ExpertBuffers | None = None
         self._round: _Round | None = None
+        self._dispatcher = 0  # the thread that `_round` was given to
         self._half_done: str | None = None  # why no other call may start
+        try:
+            # Storage made in inference mode could not be written outside it.
+            with team.setting_up(self._timeout), torch.inference_mode(False):
+                resolve_device(device)
+                checked_timeout(timeout)
+                self._set_up(config, transport, max_sms, profile)
+        except BaseException:
+            self._close(by_exception=True)
+            raise
+
+    def _set_up(
+        self, config: MoEConfig, transport: str, max_sms: int | None, profile: bool
+    ) -> None:
+        if not isinstance(config, MoEConfig):
+            raise ConfigError(f"config must be a MoEConfig, got {type(config).__name__}")
+        if transport not in TRANSPORTS:
+            raise ConfigError(f"transport must be one of {TRANSPORTS}, got {transport!r}")
+        self._max_sms = None if max_sms is None else whole_number("max_sms", max_sms, 1, 1 << 16)
+        check_flag("profile", profile, ConfigError)
+        self.config, self._profile, team = config, profile, self._team
+        require_agreement(team, config, transport)
+        self._local_experts = map_experts(config, team.size).experts_of_rank[team.rank]
+        self._load = torch.zeros(config.num_experts, dtype=torch.int64, device=self.device)
+        self.transport = choose_transport(team, transport)
+        # A layer in a world of one needs no window, so there the first dispatch opens it.
+        if team.size > 1 or transport != "auto":
+            self._open = self._open_backend()
+        if team.size > 1:
+            self._agreement = open_agreement(team, self.transport, self._timeout)
 
     def _make_team(self, group: dist.ProcessGroup | None) -> Team:
         return Team(group, self.device)
@@ -138,9 +130,10 @@ class Exchange:
         layout: str = "expert",
     ) -> Dispatched:
         """Send each row of x [T, H] to the ranks of its experts, ids [T, K]."""
-        backend = self._ready_backend()
-        self._round = self._dispatch(backend.dispatch, x, ids, weights, active, scales, layout)
-        return self._round[0]
+        with self._turn:
+            backend = self._ready_backend()
+            self._round = self._dispatch(backend.dispatch, x, ids, weights, active, scales, layout)
+            return self._round[0]
 
     @labelled
     def start_dispatch(
@@ -154,18 +147,19 @@ class Exchange:
         layout: str = "expert",
     ) -> Pending[Dispatched]:
         """The sending half of `dispatch`; `.wait()` is the receiving half."""
-        backend = self._ready_backend()
-        sent = self._dispatch(backend.send_dispatch, x, ids, weights, active, scales, layout)
+        with self._turn:
+            backend = self._ready_backend()
+            sent = self._dispatch(backend.send_dispatch, x, ids, weights, active, scales, layout)
+            self._half_done = "a dispatch is pending: call its wait() first"
         result, _, _, buffers = sent
-        self._half_done = "a dispatch is pending: call its wait() first"
 
         @labelled
         def wait_dispatch() -> Dispatched:
             self._backend.receive_dispatch(buffers)
-            self._round, self._half_done = sent, None
+            self._round, self._half_done, self._dispatcher = sent, None, threading.get_ident()
             return result
 
-        return Pending(wait_dispatch)
+        return Pending(self._turn, wait_dispatch)
 
     @labelled
     def combine(
@@ -178,9 +172,10 @@ class Exchange:
         shared: Tensor | None = None,
     ) -> Tensor:
         """Return the experts' rows y to their tokens and sum them, with `shared` [S, T, H] last."""
-        backend = self._ready_backend()
-        y, out, weights, shared, buffers = self._end_round(y, dispatched, weights, out, shared)
-        backend.combine(y, out, weights, shared, buffers)
+        with self._turn:
+            backend = self._ready_backend()
+            y, out, weights, shared, buffers = self._end_round(y, dispatched, weights, out, shared)
+            backend.combine(y, out, weights, shared, buffers)
         return out
 
     @labelled
@@ -194,18 +189,19 @@ class Exchange:
         shared: Tensor | None = None,
     ) -> Pending[Tensor]:
         """The sending half of `combine`; `.wait()` is the receiving half."""
-        backend = self._ready_backend()
-        y, result, weights, shared, buffers = self._end_round(y, dispatched, weights, out, shared)
-        backend.send_combine(y, buffers)
-        self._half_done = "a combine is pending: call its wait() first"
+        with self._turn:
+            backend = self._ready_backend()
+            y, out, weights, shared, buffers = self._end_round(y, dispatched, weights, out, shared)
+            backend.send_combine(y, buffers)
+            self._half_done = "a combine is pending: call its wait() first"
 
         @labelled
         def wait_combine() -> Tensor:
-            self._backend.receive_combine(result, weights, shared, buffers)
+            self._backend.receive_combine(out, weights, shared, buffers)
             self._half_done = None
-            return result
+            return out
 
-        return Pending(wait_combine)
+        return Pending(self._turn, wait_combine)
 
     def check(self) -> None:
         """Wait for queued work, and raise what went wrong in it."""
@@ -245,12 +241,18 @@ class Exchange:
         self._close(by_exception=kind is not None)
 
     def _close(self, by_exception: bool) -> None:
-        backend, self._open, self._closed = self._open, None, True
+        self._turn.wait()  # a call of another thread may be using the window
+        backend, agreement, self._open, self._closed = self._open, self._agreement, None, True
         self._expert_buffers = self._round = self._agreement = self._port = None
-        if backend is not None:
-            backend.close(by_exception)
-        elif self._local is not None and self.device.type == "cuda" and not by_exception:
-            torch.cuda.synchronize(self.device)
+        self._turn.lock.release()
+        try:
+            if backend is not None:
+                backend.close(by_exception)
+            elif self._local is not None and self.device.type == "cuda" and not by_exception:
+                torch.cuda.synchronize(self.device)
+        finally:
+            if agreement is not None:
+                agreement.close()
 
     def _require_open(self) -> None:
         if self._closed:
@@ -269,6 +271,22 @@ class Exchange:
         if self._half_done:
             raise InputError(self._half_done)
         return backend
+
+    def _drop_round(self) -> None:
+        """Before a new round, which overwrites the results of the last dispatch."""
+        if self._round is not None and self._dispatcher != threading.get_ident():
+            if any(thread.ident == self._dispatcher for thread in threading.enumerate()):
+                raise InputError(
+                    "another thread has not combined its dispatch, whose results this call would "
+                    "overwrite: an exchange serves one round at a time"
+                )
+        self._round = None
+
+    def _post_need(self) -> None:
+        """Only with the round, so that a call that is refused before it leaves no trace."""
+        assert self._agreement is not None
+        self._agreement.post(self._need)
+        self._need = 0
 
     def _buffers(self, layout: str) -> ExpertBuffers | None:
         if layout == "rank":
@@ -317,8 +335,11 @@ class Exchange:
             active = dense_input("active", active, axes, shape, (torch.bool,), device)
         buffers = self._buffers(layout)
 
-        self._round = None
+        self._drop_round()
         send(x, ids, weights, active, scales, buffers)
+        self._dispatcher = threading.get_ident()
+        if self._need:
+            self._post_need()
         result = Dispatched()
         result.layout = layout
         if buffers is not None:

@@ -21,7 +21,10 @@ def notice(fault: Fault, rank_mask: int) -> int:
 def peer_error(faults: Mapping[int, Fault], timeout: float) -> PeerError:
     reasons = {
         Fault.SILENT: f"was silent for {timeout:g} s",
-        Fault.OUT_OF_STEP: "is out of step (all ranks must make the same calls, in one layout)",
+        Fault.OUT_OF_STEP: (
+            "is out of step (all ranks must make the same calls in one layout, and call the same "
+            "layer with the same rounds=, which is 1 beside a rank that replays a graph)"
+        ),
         Fault.RAISED: "left its exchange by an exception",
         Fault.CLOSED: "closed its exchange",
     }

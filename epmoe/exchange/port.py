@@ -3,7 +3,10 @@
 Its kernels see cuda/port.cuh among several ranks, and local/port.cuh in a world of one.
 """
 
+from collections.abc import Callable
+
 import torch
+from torch import Tensor
 
 from epmoe import jit
 from epmoe.config import MoEConfig
@@ -15,23 +18,53 @@ from epmoe.exchange.exchange import Exchange
 from epmoe.exchange.local.cpu import CpuPort
 from epmoe.exchange.local.cuda import CudaPort, LocalPairs
 from epmoe.exchange.local.port import LocalPort
+from epmoe.exchange.stamp import AGREEING, LAST, LATER, ROUND, layer_bits
 
 __all__ = ["CommContext", "CpuPort", "CudaPort", "ExpertPort", "LocalPairs", "LocalPort", "Routing"]
 
-_ABANDONED = "an exception ended a fused layer in mid-round: close this exchange"
+_ABANDONED = "an exception ended a layer in mid-round: close this exchange"
 
 
-def post_need(exchange: Exchange, rounds: int) -> None:
-    """Before the first round of a call whose ranks agree on the number of rounds."""
-    backend = exchange._ready_backend()
-    assert exchange._agreement is not None
-    exchange._agreement.post(backend, rounds)
+def new_layer_number(exchange: Exchange) -> int:
+    """For `serve_rounds`."""
+    exchange._layers += 1
+    return layer_bits(exchange._layers)
 
 
-def largest_need(exchange: Exchange) -> int:
-    """After that round."""
-    assert exchange._agreement is not None
-    return exchange._agreement.largest(exchange._backend)
+def serve_rounds(
+    exchange: Exchange,
+    number: int,
+    router: Tensor | None,
+    run_round: Callable[[int], None],
+    rounds: int,
+    agree: bool,
+) -> None:
+    """One call of a layer, in one turn. Its `number` and its `router`'s weight tell which it is."""
+    with exchange._turn:
+        if (agreement := exchange._agreement) is None:
+            for index in range(rounds):
+                run_round(index)
+            return
+        backend, last_dispatch = exchange._ready_backend(), exchange._round
+        outer = backend.stamp, backend.router, exchange._need  # a router's hook may call a layer
+        try:
+            backend.stamp = number + (AGREEING if agree else ROUND + LAST * (rounds == 1))
+            backend.router, exchange._need = router, rounds if agree else 0
+            run_round(0)
+            if agree:
+                rounds = agreement.largest(backend)
+            for index in range(1, rounds):
+                backend.stamp = number + ROUND + LATER + LAST * (index == rounds - 1)
+                run_round(index)
+        except BaseException:
+            # Nobody can end what the layer has left open.
+            if exchange._round is not last_dispatch:
+                exchange._round = None
+            if exchange._half_done:
+                exchange._half_done = _ABANDONED
+            raise
+        finally:
+            backend.stamp, backend.router, exchange._need = outer
 
 
 def local_port(exchange: Exchange) -> LocalPort:
@@ -49,7 +82,8 @@ def begin_local_round(exchange: Exchange) -> LocalPort:
     port = local_port(exchange)
     if exchange._half_done:
         raise InputError(exchange._half_done)
-    exchange._round = None
+    if exchange._round is not None:
+        exchange._drop_round()
     return port
 
 
@@ -59,7 +93,11 @@ def begin_round(exchange: Exchange) -> ExpertPort:
     if exchange._port is None:
         assert isinstance(backend, CudaBackend)
         exchange._port = ExpertPort(backend)
-    exchange._round, exchange._half_done = None, _ABANDONED
+    if exchange._round is not None:
+        exchange._drop_round()
+    exchange._half_done = _ABANDONED
+    if exchange._need:
+        exchange._post_need()
     return exchange._port
 
 

@@ -6,6 +6,8 @@ from typing import Generic, TypeVar
 
 from torch import Tensor
 
+from epmoe.exchange.turn import Turn
+
 Result = TypeVar("Result")
 
 
@@ -34,11 +36,14 @@ class Dispatched:
 class Pending(Generic[Result]):
     """A call whose sending half is queued."""
 
+    _turn: Turn
     _receive: Callable[[], Result]
     _result: Result | None = None
 
     def wait(self) -> Result:
         """Queue the receiving half and return the result. On a GPU the host does not block."""
         if self._result is None:
-            self._result = self._receive()
+            with self._turn:
+                if self._result is None:  # or another thread has been quicker
+                    self._result = self._receive()
         return self._result

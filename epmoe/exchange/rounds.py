@@ -1,107 +1,89 @@
 """How ranks agree on the number of rounds that the largest of their batches needs.
 
-Each rank posts its need before the first round, and reads the others' after it. Every call has a
-first round, so the wait is hidden behind its launches, and a dead or failed peer is found by the
-exchange. Only the hosts take part, so the GPUs may be any number of layers behind.
+Each rank posts its need as it sends the first round, and reads the others' after that round. Every
+call has one, so the wait is hidden behind its launches, and the exchange finds a peer that is dead,
+has failed or takes no part. Only the hosts take part, so the GPUs may be any number of layers
+behind. Two sets of needs take turns, as no rank can post two calls ahead of one that still reads.
 """
 
 import time
 import warnings
-import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
 
-import torch.distributed as dist
-
-from epmoe.errors import ConfigError, InputError, PeerError
+from epmoe.errors import ConfigError
 from epmoe.exchange.backend import Backend
 from epmoe.exchange.eager.handshake import polls
-from epmoe.exchange.faults import Fault, peer_error
+from epmoe.exchange.faults import Fault
 from epmoe.exchange.window.host import fence, map_windows
+from epmoe.exchange.window.store import StoreLost
 from epmoe.exchange.window.team import Team
 
 _SPIN_SECONDS = 1e-3  # a sleep lasts at least 50 us, as long as a whole layer call
 _GRACE = 1.0  # seconds, so that a kernel's verdict on a silent rank comes first
 _CALL_MASK = (1 << 31) - 1
 
-_stores_of_group: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-
 
 class RoundAgreement(ABC):
+    """A rank's need is one word: (call << 32) | rounds."""
+
     def __init__(self, team: Team, timeout: float) -> None:
         self._rank, self._world, self._timeout = team.rank, team.size, timeout
         self._call = 0
-        self._unread = 0  # the need of a call that was posted, and then refused
-        self._failure: PeerError | None = None
 
     @abstractmethod
-    def _write(self, backend: Backend, rounds: int) -> None: ...
+    def _write(self, word: int) -> None: ...
 
     @abstractmethod
-    def _read(self, backend: Backend) -> dict[int, int]:
-        """The need of each rank that has posted for this call."""
+    def _read(self, deadline: float) -> list[int]:
+        """Every rank's word in this call's set."""
 
-    def post(self, backend: Backend, rounds: int) -> None:
-        if self._failure:
-            raise self._failure
-        if not self._unread:
-            self._call, self._unread = self._call + 1, rounds
-            self._write(backend, rounds)
-        elif rounds > self._unread:  # peers may have read it already
-            raise InputError(
-                f"this call needs {rounds} rounds, but takes the place of a refused one for which "
-                f"the ranks have agreed on {self._unread}: pass fewer tokens"
-            )
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def post(self, rounds: int) -> None:
+        self._call = self._call + 1 & _CALL_MASK
+        self._write(self._call << 32 | rounds)
 
     def largest(self, backend: Backend) -> int:
         """Call this once the first round is queued."""
-        start, self._unread = time.perf_counter(), 0
-        while len(needs := self._read(backend)) < self._world:
-            if time.perf_counter() - start > _SPIN_SECONDS:
-                needs = self._wait(backend)
+        start = time.monotonic()
+        while len(needs := self._needs(start)) < self._world:
+            if time.monotonic() - start > _SPIN_SECONDS:
+                needs = self._wait(backend, start)
                 break
         return max(needs.values())
 
-    def _wait(self, backend: Backend) -> dict[int, int]:
-        round_has_ended = backend.watch_queue()
-        for _ in polls(self._timeout + _GRACE):
-            ended = round_has_ended()  # a rank that took part in the round posted before it
-            if len(needs := self._read(backend)) == self._world:
+    def _needs(self, start: float) -> dict[int, int]:
+        """Of each rank that has posted for this call."""
+        call, words = self._call, self._read(start + self._timeout)
+        return {rank: word & 0xFFFFFFFF for rank, word in enumerate(words) if word >> 32 == call}
+
+    def _wait(self, backend: Backend, start: float) -> dict[int, int]:
+        for _ in polls(start + self._timeout + _GRACE - time.monotonic()):
+            if len(needs := self._needs(start)) == self._world:
                 return needs
             backend.raise_if_failed()
-            if ended:
-                break
-        absent = sorted(set(range(self._world)) - set(needs))
-        self._failure = peer_error(dict.fromkeys(absent, Fault.SILENT), self._timeout)
-        if ended:
-            self._failure = PeerError(
-                f"ranks {absent} are out of step: they replay a graph or pass rounds= to the "
-                "layer, so this rank must pass the same rounds=",
-                absent,
-            )
-        raise self._failure
+        absent = set(range(self._world)) - set(needs) - {self._rank}
+        backend.fail(dict.fromkeys(absent, Fault.SILENT))
 
 
 class WindowAgreement(RoundAgreement):
-    """Through a small window in host memory, with a word for each rank: (call << 32) | rounds.
-
-    Two sets of words take turns. No rank can post two calls ahead of one that is still reading.
-    """
+    """Through a small window in host memory."""
 
     def __init__(self, team: Team, timeout: float) -> None:
         super().__init__(team, timeout)
         words = map_windows(team, 16 * team.size)[0].cast("q")
         self._sets = words[: team.size], words[team.size :]
 
-    def _write(self, backend: Backend, rounds: int) -> None:
-        self._sets[self._call & 1][self._rank] = (self._call & _CALL_MASK) << 32 | rounds
+    def _write(self, word: int) -> None:
+        self._sets[self._call & 1][self._rank] = word
         fence()
 
-    def _read(self, backend: Backend) -> dict[int, int]:
-        call, words = self._call & _CALL_MASK, self._sets[self._call & 1].tolist()
-        return {rank: word & 0xFFFFFFFF for rank, word in enumerate(words) if word >> 32 == call}
+    def _read(self, deadline: float) -> list[int]:
+        return self._sets[self._call & 1].tolist()
+
+    def close(self) -> None:
+        del self._sets
 
 
 class StoreAgreement(RoundAgreement):
@@ -109,30 +91,24 @@ class StoreAgreement(RoundAgreement):
 
     def __init__(self, team: Team, timeout: float) -> None:
         super().__init__(team, timeout)
-        group: Any = team.group
-        _stores_of_group[group] = number = _stores_of_group.get(group, 0) + 1
-        self._store: Any = dist.PrefixStore(f"epmoe/rounds/{number}", group.get_group_store())
+        self._sets = [[f"{turn}/{rank}" for rank in range(team.size)] for turn in (0, 1)]
+        self._board = team.open_board("rounds", self._sets[0] + self._sets[1])
 
-    def _write(self, backend: Backend, rounds: int) -> None:
-        with self._store_errors(backend):
-            self._store.append(str(self._call), f"{self._rank}:{rounds} ")
+    def _write(self, word: int) -> None:
+        self._board.tell("set", self._sets[self._call & 1][self._rank], str(word))
 
-    def _read(self, backend: Backend) -> dict[int, int]:
-        with self._store_errors(backend):
-            entries = [entry.split(b":") for entry in self._store.get(str(self._call)).split()]
-            if self._rank == 0 and len(entries) == self._world:
-                self._store.delete_key(str(self._call - 1))
-        return {int(rank): int(rounds) for rank, rounds in entries}
+    def _read(self, deadline: float) -> list[int]:
+        words = self._board.ask(deadline, "multi_get", self._sets[self._call & 1])
+        return [int(word or 0) for word in words]
 
-    @contextmanager
-    def _store_errors(self, backend: Backend) -> Iterator[None]:
+    def largest(self, backend: Backend) -> int:
         try:
-            yield
-        except dist.DistError as error:
-            backend.check()
-            cause = str(error).partition("\n")[0]
-            self._failure = PeerError(f"the store of the process group is gone: {cause}")
-            raise self._failure from error
+            return super().largest(backend)
+        except StoreLost:
+            backend.fail(dict.fromkeys(set(range(self._world)) - {self._rank}, Fault.SILENT))
+
+    def close(self) -> None:
+        self._board.close()
 
 
 def open_agreement(team: Team, transport: str, timeout: float) -> RoundAgreement:
@@ -144,6 +120,6 @@ def open_agreement(team: Team, transport: str, timeout: float) -> RoundAgreement
             warnings.warn(
                 "a layer that is not given rounds= will agree on them through the process "
                 f"group's store, which takes milliseconds: {error}",
-                stacklevel=3,
+                stacklevel=4,
             )
     return StoreAgreement(team, timeout)

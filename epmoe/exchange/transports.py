@@ -58,7 +58,7 @@ def _window_obstacle(team: Team) -> str | None:
         warnings.warn(
             f"several ranks share {team.device} while another GPU stands free: call "
             "torch.cuda.set_device(int(os.environ['LOCAL_RANK'])) before making the Exchange",
-            stacklevel=4,
+            stacklevel=5,
         )
     if (nodes := len({seat.node for seat in seats})) > 1:
         return f"the ranks span {nodes} nodes"
@@ -68,6 +68,15 @@ def _window_obstacle(team: Team) -> str | None:
         peer = gpus.index(seat.gpu) if seat.gpu in gpus else team.device.index
         if peer != team.device.index and not torch.cuda.can_device_access_peer(team.device, peer):
             return f"rank {team.rank} has no peer access to the GPU of rank {rank}"
+    return None
+
+
+def _start_nvshmem(team: Team) -> str | None:
+    """Why it did not start, if so, which is then so on every rank."""
+    try:
+        nvshmem.start(team)
+    except ConfigError as error:
+        return str(error)
     return None
 
 
@@ -85,12 +94,16 @@ def choose_transport(team: Team, wanted: str) -> str:
         if not on_gpu:
             return "host"
         # NVSHMEM serves one group for good, which a world of one should not use up.
-        return "symm_mem" if team.size == 1 or on_any_rank(nvshmem.obstacle(team)) else "nvshmem"
+        if team.size == 1 or on_any_rank(nvshmem.obstacle(team)):
+            return "symm_mem"
+        if obstacle := _start_nvshmem(team):
+            warnings.warn(f"the exchange takes 'symm_mem', not 'nvshmem': {obstacle}", stacklevel=4)
+        return "symm_mem" if obstacle else "nvshmem"
     obstacle = no_window
     if on_gpu == (wanted == "host"):
         obstacle = f"it needs {'the CPU' if on_gpu else 'a CUDA device'}, and got {team.device}"
     elif wanted == "nvshmem":
-        obstacle = no_window or on_any_rank(nvshmem.obstacle(team))
+        obstacle = no_window or on_any_rank(nvshmem.obstacle(team)) or _start_nvshmem(team)
     if obstacle:
         raise ConfigError(f"transport {wanted!r} cannot work: {obstacle}")
     return wanted

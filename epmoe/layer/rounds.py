@@ -9,7 +9,7 @@ from torch import Tensor
 from epmoe.checks import ID_DTYPES, dense_input
 from epmoe.config import FLOAT_DTYPES
 from epmoe.exchange import Exchange
-from epmoe.exchange.port import largest_need, post_need
+from epmoe.exchange.port import new_layer_number, serve_rounds
 
 # A layer's "experts" and, if it has them, its "router" and "shared".
 Parts = dict[str, Any]
@@ -21,7 +21,7 @@ class Round(ABC):
 
     def __init__(self, exchange: Exchange, parts: Parts, batch_invariant: bool) -> None:
         self._config, self._device = exchange.config, exchange.device
-        self._invariant = batch_invariant
+        self._invariant, self.number = batch_invariant, new_layer_number(exchange)
 
     @abstractmethod
     def run(
@@ -50,9 +50,11 @@ def run_rounds(
     exchange: Exchange, caller: object, run_round: Callable[[int], None], rounds: int, agree: bool
 ) -> None:
     """Run `rounds` rounds of the layer `caller` or, if all ranks `agree`, as many as any needs."""
-    agree = agree and exchange.world_size > 1
-    if agree:
-        post_need(exchange, rounds)
-    run_round(0)
-    for index in range(1, largest_need(exchange) if agree else rounds):
-        run_round(index)
+    number, weight = 0, None
+    if exchange.world_size > 1 and (path := caller.__dict__.get("_path")) is not None:
+        number, router = path.number, caller.__dict__["_modules"].get("router")
+        weight = None if router is None else router._parameters.get("weight")
+        # A kernel reads its first four bytes, even where supplied routing leaves it unchecked.
+        if weight is not None and (weight.device != exchange.device or weight.data_ptr() % 4):
+            weight = None
+    serve_rounds(exchange, number, weight, run_round, rounds, agree)

@@ -96,8 +96,6 @@ def join_group(index, pool):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     else:
         gpus = pool["gpus"]
-        # Or each rank of an idle pool spins a core, in a thread that epmoe never calls on.
-        os.environ.setdefault("NVSHMEM_DISABLE_LOCAL_ONLY_PROXY", "1")
         if gpus >= size:
             backend = "nccl"
         else:

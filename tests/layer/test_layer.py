@@ -166,13 +166,11 @@ def test_a_rank_that_skips_the_agreement_is_named(rank):
     config = make_config()
     with rank.exchange(config) as exchange:
         layer, x = Model(config, rank.device).layer(exchange), tokens(rank, config, 2)
-        if rank.index == 2:
-            layer(x, rounds=1)
-        else:
-            for _ in range(2):
-                with pytest.raises(epmoe.PeerError, match="same rounds=") as caught:
-                    layer(x)
-                assert caught.value.ranks == [2]
+        for _ in range(2):
+            with pytest.raises(epmoe.PeerError, match="same rounds=") as caught:
+                layer(x, rounds=1 if rank.index == 2 else None)
+                exchange.check()
+            assert caught.value.ranks == ([0, 1, 3] if rank.index == 2 else [2])
         rank.barrier()
 
 
@@ -350,13 +348,12 @@ def test_a_refused_call_uses_no_round(rank):
         for message, bad, options in refused if rank.index == 0 else ():
             with pytest.raises(epmoe.InputError, match=message):
                 layer(bad, **options)
-        if rank.index == 1:  # refused by the router, after this rank has told the others its rounds
+        if rank.index == 1:  # refused by the router, in the first round
             layer.router.bias = torch.zeros(3, device=rank.device)
             with pytest.raises(epmoe.InputError, match="bias must have shape"):
                 layer(x)
             layer.router.bias = None
-            with pytest.raises(epmoe.InputError, match="needs 3 rounds.* agreed on 2"):
-                layer(x.repeat(2, 1))
+            x = x.repeat(2, 1)
         model.assert_matches(layer(x), x)
 
 

@@ -5,8 +5,9 @@ import functools
 import os
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -117,10 +118,14 @@ class CudaBackend(Backend):
         team.together(lambda: load_kernels(sources, device))
 
         self._window = open_window(team, self._layout.size)
-        self.regions = self._layout.views(self._window.memory)
-        self.rank_buffers = RankBuffers.of_window(self.regions)
-        max_chunks = max(launch.ctas for launch in plan.launches())
-        self.comm = team.together(lambda: self._make_context(max_chunks))
+        try:
+            self.regions = self._layout.views(self._window.memory)
+            self.rank_buffers = RankBuffers.of_window(self.regions)
+            max_chunks = max(launch.ctas for launch in plan.launches())
+            self.comm = team.together(lambda: self._make_context(max_chunks))
+        except BaseException:
+            self._window.release()
+            raise
         self._buffers: ExpertBuffers | None = None  # those that the expert layout's launches have
         self._by_expert, self._by_rank = (
             _Kernels(*map(self.prepare, vars(layout).values()))
@@ -221,6 +226,7 @@ class CudaBackend(Backend):
         call.y, call.out, call.tokens = y.data_ptr(), out.data_ptr(), out.shape[0]
         call.weights, call.shared = address(weights), address(shared)
         call.shared_experts = 0 if shared is None else shared.shape[0]
+        call.stamp, call.router = self.stamp, address(self.router)
         launch()
 
     def gate(self, call: int) -> None:
@@ -269,8 +275,10 @@ class CudaBackend(Backend):
         state = State.from_buffer_copy(self._state.cpu().numpy())
         return [waited / 1e9 for waited in state.waited_ns[: self._team.size]]
 
-    def watch_queue(self) -> Callable[[], bool]:
-        return torch.cuda.current_stream(self._team.device).record_event().query
+    def fail(self, faults: Mapping[int, Fault]) -> NoReturn:
+        self.raise_if_failed()
+        self._failure.value = notice(min(faults.values()), sum(1 << rank for rank in faults))
+        raise peer_error(faults, self._timeout)
 
     def check(self) -> None:
         wait_for_device(self._team.device, give_up=lambda: bool(self._failure.value))

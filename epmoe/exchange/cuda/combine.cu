@@ -4,6 +4,7 @@
 // row for a token in its own window, from where the owner pulls it.
 #include "rows.cuh"
 #include "signal.cuh"
+#include "stamp.cuh"
 
 constexpr bool EXPERT_LAYOUT = JIT_EXPERT_LAYOUT;  // otherwise the rank layout
 constexpr bool PUSH = JIT_PUSH;                    // exact combine in the expert layout
@@ -25,7 +26,9 @@ struct CombineCall {
   const float* weights;  // where given, these replace the dispatch's
   const uint4* shared;
   const float* shared_gates;  // where given, a shared row is scaled and rounded before it is added
+  const u32* router;          // see stamp.cuh
   int tokens, shared_experts;
+  u32 stamp;
 };
 
 // The rows of y that belong to one arrived token, across the lanes.
@@ -71,7 +74,8 @@ DEVICE void return_segment(const CommContext& comm, const uint4* y, const Pairs&
   }
 }
 
-DEVICE void send_chunk(const CommContext& comm, const uint4* y, const Epoch& epoch, u32 chunk) {
+DEVICE void send_chunk(const CommContext& comm, const uint4* y, const Epoch& epoch, u32 chunk,
+                       u32 stamp) {
   u32 chunks = 1;
   // Rows that the caller wrote into the window need only the signal.
   if (EXPERT_LAYOUT ? y != nullptr : y != comm.region<uint4>(comm.rank, RETURNS_OFFSET)) {
@@ -88,7 +92,7 @@ DEVICE void send_chunk(const CommContext& comm, const uint4* y, const Epoch& epo
       return_segment(comm, y, pairs, item % Returned::PER_ROW);
     }
   }
-  if (chunk < chunks) signal_all(comm, epoch, COMBINE + EXPERT_LAYOUT, chunk, chunks, 0);
+  if (chunk < chunks) signal_all(comm, epoch, COMBINE + EXPERT_LAYOUT, chunk, chunks, stamp);
 }
 
 // One of this rank's own tokens.
@@ -134,12 +138,16 @@ DEVICE void sum_segment(const CommContext& comm, const CombineCall& call, const 
 extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
     combine(const __grid_constant__ CommContext comm, int halves,
             const __grid_constant__ CombineCall call) {
-  __shared__ int tokens_of[WORLD];
+  __shared__ int stamps[WORLD];  // a combine's signal has them where a dispatch's has T
+  __shared__ u32 own_stamp;
 
+  // Ahead of pdl_wait(), which hides the load: no kernel of a round writes the router.
+  if (threadIdx.x == 0 && halves & SENDING) own_stamp = with_router(call.stamp, call.router);
   u32 chunk = halves & SENDING ? claim_chunk(comm) : gridDim.x;
   pdl_wait();
   const Epoch epoch = current_epoch(comm);
-  for (; chunk < gridDim.x; chunk = claim_chunk(comm)) send_chunk(comm, call.y, epoch, chunk);
+  for (; chunk < gridDim.x; chunk = claim_chunk(comm))
+    send_chunk(comm, call.y, epoch, chunk, own_stamp);
   pdl_launch_dependents();
   if (!(halves & RECEIVING)) return;
 
@@ -147,7 +155,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
   Token next;
   next.load(comm, call, items);
   const auto fail = [&] { poison(call.out, u64(call.tokens) * VALUE_VECTORS, epoch.failed); };
-  if (!wait_for_all(comm, epoch, COMBINE + EXPERT_LAYOUT, tokens_of)) return fail();
+  if (!wait_for_all(comm, epoch, COMBINE + EXPERT_LAYOUT, stamps)) return fail();
+  if (!all_in_step(comm, stamps)) return fail();
   advance(comm, epoch, false);
   while (items.left()) {
     const Token record = next;

@@ -55,6 +55,7 @@ class ExpertPort:
         """Combine. `shared` [S, T, H] is added last, scaled by `gates` [S, T]."""
         call, combine, halves = self._call, self._combine, Halves.BOTH
         call.out, call.tokens, call.shared_experts = out, tokens, 0
+        call.stamp, call.router = self._backend.stamp, address(self._backend.router)
         if shared is not None:
             call.shared, call.shared_experts = shared.data_ptr(), shared.shape[0]
             call.shared_gates = address(gates)

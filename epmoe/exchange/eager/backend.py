@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -13,9 +14,17 @@ from epmoe.errors import InputError
 from epmoe.exchange.backend import Backend, ExpertBuffers, RankBuffers
 from epmoe.exchange.eager.handshake import Faults
 from epmoe.exchange.faults import Fault, bad_id_error, peer_error
+from epmoe.exchange.stamp import with_router
 from epmoe.exchange.window.team import Team
 from epmoe.placement import map_experts
 from epmoe.quantization import quantize
+
+
+@contextmanager
+def own_modes() -> Iterator[None]:
+    """No gradients, and no autocast, which refuses even to copy rows of the other 16-bit dtype."""
+    with torch.inference_mode(), torch._C._DisableAutocast():
+        yield
 
 
 @dataclass(frozen=True)
@@ -220,10 +229,18 @@ class EagerBackend(Backend):
     def _tell_peers(self, faults: Faults) -> None:
         """Leave a notice that this rank has stopped, and because of whom."""
 
-    def _fail(self, faults: Faults) -> NoReturn:
+    def _read_stamp(self) -> int:
+        return with_router(self.stamp, self.router)
+
+    def fail(self, faults: Faults) -> NoReturn:
         self._faults = faults
         self._tell_peers(faults)
         raise peer_error(faults, self._timeout)
+
+    def _abandon(self) -> None:
+        """An exception has ended a wait. To go on would overwrite slots that peers still read."""
+        self._faults = {self._rank: Fault.RAISED}
+        self._tell_peers(self._faults)
 
     def raise_if_failed(self) -> None:
         if self._faults:

@@ -10,9 +10,10 @@ from torch import Tensor
 from epmoe.config import MoEConfig, pairs_per_token, payload_dtype, scales_per_row
 from epmoe.errors import ConfigError
 from epmoe.exchange.backend import ExpertBuffers
-from epmoe.exchange.eager.backend import EagerBackend, as_bytes
+from epmoe.exchange.eager.backend import EagerBackend, as_bytes, own_modes
 from epmoe.exchange.eager.collective_link import Broken, Link
 from epmoe.exchange.eager.handshake import Call, Faults
+from epmoe.exchange.stamp import NO_STAMP, clashes
 from epmoe.exchange.window.host import available_memory
 from epmoe.exchange.window.team import Team
 from epmoe.placement import map_experts
@@ -21,6 +22,7 @@ from epmoe.placement import map_experts
 class CollectiveBackend(EagerBackend):
     _outgoing: tuple[Tensor, list[int]]  # uint8 rows, and how many of them go to each rank
     _slots: Tensor  # those of the inbox that the last dispatch filled, ascending
+    _sent_stamp = NO_STAMP  # of the latest combine
     _returned: Tensor
     _place: Tensor  # in `_returned`, of each [token, k] or each [rank, token]
 
@@ -32,7 +34,7 @@ class CollectiveBackend(EagerBackend):
         self._link = Link(team, device, timeout) if team.size > 1 else None
         self._fields = ["rows", "ids", "weights", "positions"] + ["scales"] * bool(config.quantize)
 
-    @torch.inference_mode()
+    @own_modes()
     def send_dispatch(
         self,
         x: Tensor,
@@ -51,7 +53,7 @@ class CollectiveBackend(EagerBackend):
         record = [slots, *(values[name] for name in self._fields)]
         self._outgoing = torch.cat(list(map(as_bytes, record)), 1), plan.needed.sum(1).tolist()
 
-    @torch.inference_mode()
+    @own_modes()
     def receive_dispatch(self, buffers: ExpertBuffers | None) -> None:
         records = self._transfer(Call.DISPATCH_RANK if buffers is None else Call.DISPATCH_EXPERT)
         fields = [as_bytes(self.regions[name].flatten(0, 1)) for name in self._fields]
@@ -69,7 +71,7 @@ class CollectiveBackend(EagerBackend):
             counts.copy_(cells.bincount(minlength=len(counts)))
             self._expand(buffers, self._prefix_sum(buffers))
 
-    @torch.inference_mode()
+    @own_modes()
     def send_combine(self, y: Tensor, buffers: ExpertBuffers | None) -> None:
         self._refuse_capture()
         if self._returns_pairs(buffers):
@@ -79,9 +81,10 @@ class CollectiveBackend(EagerBackend):
         else:
             slots, rows = self._slots, y[self._slots]
         owners = slots // self._config.max_tokens
+        self._sent_stamp = self._read_stamp()
         self._outgoing = as_bytes(rows), owners.bincount(minlength=self._world).tolist()
 
-    @torch.inference_mode()
+    @own_modes()
     def receive_combine(
         self,
         out: Tensor,
@@ -91,6 +94,8 @@ class CollectiveBackend(EagerBackend):
     ) -> None:
         try:
             rows = self._transfer(Call.COMBINE_RANK if buffers is None else Call.COMBINE_EXPERT)
+            if self._link and (faults := clashes(self._link.stamps, self._rank)):
+                self.fail(faults)
         except BaseException:
             out.fill_(torch.nan)
             raise
@@ -113,12 +118,18 @@ class CollectiveBackend(EagerBackend):
         return self._returned[self._place[rank, tokens]]
 
     def _transfer(self, call: Call) -> Tensor:
+        self.raise_if_failed()  # a pending call's wait() may come again
         rows, counts = self._outgoing
         del self._outgoing
+        if not self._link:
+            return rows
         try:
-            return self._link.all_to_all(call, rows, counts) if self._link else rows
+            return self._link.all_to_all(call, self._sent_stamp, rows, counts)
         except Broken as broken:
-            self._fail(broken.faults)
+            self.fail(broken.faults)
+        except BaseException:
+            self._abandon()
+            raise
 
     def _refuse_capture(self) -> None:
         if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
@@ -133,6 +144,8 @@ class CollectiveBackend(EagerBackend):
 
     def close(self, by_exception: bool) -> None:
         super().close(by_exception)
+        if self._link:
+            self._link.close()
         self._link = None
 
 

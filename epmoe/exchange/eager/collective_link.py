@@ -7,10 +7,8 @@ window transports, and enter the collective only when all are there and in step.
 
 import json
 import time
-import uuid
 from contextlib import suppress
-from datetime import timedelta
-from typing import Any
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
@@ -19,11 +17,11 @@ from torch import Tensor
 from epmoe.errors import ConfigError
 from epmoe.exchange.eager.handshake import Attendance, Call, Faults, polls, wait_for_peers
 from epmoe.exchange.faults import Fault
+from epmoe.exchange.stamp import NO_STAMP
 from epmoe.exchange.window.team import Team
 
 _NOTICE_INTERVAL = 0.1  # seconds between looks at the store during a transfer
 _ROLL_CALL = 1.0  # seconds that live ranks get to answer when a transfer has broken
-_LEAST_STORE_TIMEOUT = 1.0
 
 
 class Broken(Exception):
@@ -34,33 +32,28 @@ class Broken(Exception):
 class Link:
     """One rank's connection to a team of two or more."""
 
-    _store: Any  # a dist.Store, whose stubs lack some of its methods
-
     def __init__(self, team: Team, device: torch.device, timeout: float) -> None:
         assert team.group is not None
         self._group, self._rank, self._world = team.group, team.rank, team.size
         self._timeout = timeout
         self._epoch = 0
         self._wire = _wire_device(team.group, device)
-        name = team.gather(uuid.uuid4().hex)[0]
+        self.stamps = [NO_STAMP] * team.size  # of each rank, at the latest epoch
+        if self._wire.type == "cuda":
+            team.together(lambda: team.call_blocking(self._connect))
+        signals = [self._signal_key(epoch, rank) for epoch in (0, 1) for rank in range(team.size)]
+        self._board = team.open_board("link", [*signals, "notices", "stuck"])
 
-        def connect() -> None:
-            # A connection of our own, so that its timeout is ours to set.
-            store = self._group.get_group_store().clone()  # type: ignore[attr-defined]
-            store.set_timeout(timedelta(seconds=max(timeout, _LEAST_STORE_TIMEOUT)))
-            self._store = dist.PrefixStore(f"epmoe/{name}", store)
-            for key in (f"signal/0/{team.rank}", f"signal/1/{team.rank}", "notices", "stuck"):
-                self._store.set(key, "")  # reading a key that does not exist would block
-
-        team.together(connect)
-        # NCCL connects on first use and blocks while it does: get that done while all are here.
-        probe = torch.zeros(team.size, dtype=torch.uint8, device=self._wire)
+    def _connect(self) -> None:
+        """NCCL connects on first use and blocks while it does: get that done while all are here."""
+        torch.cuda.set_device(self._wire)
+        probe = torch.zeros(self._world, dtype=torch.uint8, device=self._wire)
         dist.all_to_all_single(torch.empty_like(probe), probe, group=self._group)
 
-    def all_to_all(self, call: Call, rows: Tensor, counts: list[int]) -> Tensor:
+    def all_to_all(self, call: Call, stamp: int, rows: Tensor, counts: list[int]) -> Tensor:
         """Send `counts[r]` of the uint8 rows to each rank r; return the rows received, by rank."""
         self._epoch += 1
-        incoming = self._meet(call, counts)
+        incoming = self._meet(call, stamp, counts)
         sent = rows.to(self._wire)
         received = sent.new_empty((sum(incoming), rows.shape[1]))
         try:
@@ -74,31 +67,33 @@ class Link:
             raise Broken(self._abandon_transfer())
         return received.to(rows.device)
 
-    def _meet(self, call: Call, counts: list[int]) -> list[int]:
+    def _meet(self, call: Call, stamp: int, counts: list[int]) -> list[int]:
         """Wait for all ranks; return how many rows each has for this one."""
         seen = Attendance(missing=set(range(self._world)) - {self._rank})
-        incoming = counts.copy()
+        incoming, deadline = counts.copy(), time.monotonic() + self._timeout
+        self.stamps[self._rank] = stamp
 
         def look() -> Attendance:
             ranks = sorted(seen.missing)
             keys = [self._signal_key(self._epoch, rank) for rank in ranks]
-            notices, *signals = self._store.multi_get(["notices", *keys])
+            notices, *signals = self._board.ask(deadline, "multi_get", ["notices", *keys])
             for rank, signal in zip(ranks, signals, strict=True):
-                epoch, their_call, their_counts = json.loads(signal or b"[0, 0, []]")
+                epoch, their_call, their_stamp, their_counts = json.loads(signal or b"[0,0,0,0]")
                 if epoch == self._epoch:
                     seen.missing.remove(rank)
-                    incoming[rank] = their_counts[self._rank]
+                    incoming[rank], self.stamps[rank] = their_counts[self._rank], their_stamp
                     if their_call != call:
                         seen.out_of_step.add(rank)
             for rank, faults in map(json.loads, notices.splitlines()):
                 seen.notices[rank] = {culprit: Fault(fault) for culprit, fault in faults}
-            return seen
+            # A rank that has stopped since its signal would never enter the transfer.
+            return replace(seen, missing=seen.missing | set(seen.notices) - seen.out_of_step)
 
         try:
-            signal = json.dumps([self._epoch, call, counts])
-            self._store.set(self._signal_key(self._epoch, self._rank), signal)
+            signal = json.dumps([self._epoch, call, stamp, counts])
+            self._board.tell("set", self._signal_key(self._epoch, self._rank), signal)
             faults = wait_for_peers(look, self._timeout)
-        except RuntimeError as error:  # the store went down with the rank or node that hosted it
+        except RuntimeError as error:  # the store has stopped with the rank or node that hosted it
             raise Broken(dict.fromkeys(seen.missing, Fault.SILENT)) from error
         if faults:
             raise Broken(faults)
@@ -111,12 +106,13 @@ class Link:
     def _finish(self, work: dist.Work) -> bool:
         """False if the transfer outlasts the timeout, or another rank has given it up."""
         next_look = time.monotonic() + _NOTICE_INTERVAL
+        deadline = time.monotonic() + self._timeout
         for _ in polls(self._timeout):
             if work.is_completed():
                 work.wait()
                 return True
             if time.monotonic() > next_look:
-                if self._store.get("stuck"):
+                if self._board.ask(deadline, "get", "stuck"):
                     break
                 next_look = time.monotonic() + _NOTICE_INTERVAL
         return False
@@ -126,10 +122,10 @@ class Link:
         peers = set(range(self._world)) - {self._rank}
         silent = peers.copy()
         with suppress(RuntimeError):
-            self._store.append("stuck", f"{self._rank} ")
+            self._board.tell("append", "stuck", f"{self._rank} ")
             keys = [self._signal_key(self._epoch + 1, rank) for rank in range(self._world)]
             for _ in polls(_ROLL_CALL):
-                stuck, *signals = self._store.multi_get(["stuck", *keys])
+                stuck, *signals = self._board.ask(0, "multi_get", ["stuck", *keys])
                 silent -= set(map(int, stuck.split()))
                 silent -= {r for r, s in enumerate(signals) if s and json.loads(s)[0] > self._epoch}
         if self._wire.type == "cuda":  # or its kernel would wait for ever
@@ -137,8 +133,12 @@ class Link:
         return dict.fromkeys(silent or peers, Fault.SILENT)
 
     def leave_notice(self, faults: Faults) -> None:
+        line = json.dumps([self._rank, list(faults.items())]) + "\n"
         with suppress(RuntimeError):  # with the store gone there is nobody to tell
-            self._store.append("notices", json.dumps([self._rank, list(faults.items())]) + "\n")
+            self._board.ask(0, "append", "notices", line)
+
+    def close(self) -> None:
+        self._board.close()
 
 
 def _wire_device(group: dist.ProcessGroup, device: torch.device) -> torch.device:

@@ -7,14 +7,16 @@ from torch import Tensor
 
 from epmoe.config import MoEConfig
 from epmoe.exchange.backend import ExpertBuffers
-from epmoe.exchange.eager.backend import EagerBackend, as_bytes
+from epmoe.exchange.eager.backend import EagerBackend, as_bytes, own_modes
 from epmoe.exchange.eager.handshake import Attendance, Call, Faults, wait_for_peers
 from epmoe.exchange.faults import Fault, notice
+from epmoe.exchange.stamp import NO_STAMP, clashes
 from epmoe.exchange.window.host import fence, map_windows
 from epmoe.exchange.window.layout import FIRST_EPOCH, WindowLayout
 from epmoe.exchange.window.team import Team
 
-_EPOCH_BITS = 32
+# A signal holds the epoch in its low bits, then the call, then a combine's stamp.
+_EPOCH_BITS, _STAMP_SHIFT = 32, 35
 _EPOCH_MASK = (1 << _EPOCH_BITS) - 1
 
 
@@ -43,7 +45,7 @@ class HostBackend(EagerBackend):
         self._epoch = FIRST_EPOCH - 1
         self._call = Call.COMBINE_EXPERT
 
-    @torch.inference_mode()
+    @own_modes()
     def send_dispatch(
         self,
         x: Tensor,
@@ -56,9 +58,10 @@ class HostBackend(EagerBackend):
         self._plan = plan = self._plan_dispatch(ids, weights, active)
         payload = self._payload(x, scales)
         uncombined = self._call in (Call.DISPATCH_EXPERT, Call.DISPATCH_RANK)
+        if uncombined:
+            payload = {name: rows.clone() for name, rows in payload.items()}  # x may be a slot
         self._begin(Call.DISPATCH_RANK if buffers is None else Call.DISPATCH_EXPERT)
         if uncombined:  # no combine has told us that the peers are done with their slots
-            payload = {name: rows.clone() for name, rows in payload.items()}  # x may be a slot
             self._release()
         for rank in range(self._world):
             self._put(rank, payload)
@@ -76,14 +79,14 @@ class HostBackend(EagerBackend):
         inbox["ids"][self._rank, len(plan.live) :] = -1
         inbox["weights"][self._rank, len(plan.live) :] = 0.0
 
-    @torch.inference_mode()
+    @own_modes()
     def receive_dispatch(self, buffers: ExpertBuffers | None) -> None:
         if faults := self._wait():
-            self._fail(faults)
+            self.fail(faults)
         if buffers is not None:
             self._expand(buffers, self._prefix_sum(buffers))
 
-    @torch.inference_mode()
+    @own_modes()
     def send_combine(self, y: Tensor, buffers: ExpertBuffers | None) -> None:
         self._begin(Call.COMBINE_RANK if buffers is None else Call.COMBINE_EXPERT)
         if self._returns_pairs(buffers):
@@ -93,7 +96,7 @@ class HostBackend(EagerBackend):
             self.rank_buffers.y.index_copy_(0, *self._reduce(y))
         elif y.data_ptr() != self.rank_buffers.y.data_ptr():
             self.rank_buffers.y.copy_(y)
-        self._signal()
+        self._signal(self._read_stamp())
 
     def _push(self, rank: int, y: Tensor) -> None:
         pairs, max_tokens = self._arrivals, self._config.max_tokens
@@ -101,7 +104,7 @@ class HostBackend(EagerBackend):
         targets = pairs.slots[owned] % max_tokens * self._pairs + pairs.ks[owned]
         self._peers[rank]["returns"].index_copy_(0, targets, y[pairs.rows[owned]])
 
-    @torch.inference_mode()
+    @own_modes()
     def receive_combine(
         self,
         out: Tensor,
@@ -109,14 +112,18 @@ class HostBackend(EagerBackend):
         shared: Tensor | None,
         buffers: ExpertBuffers | None,
     ) -> None:
-        faults = self._wait()
+        faults = self._wait() or clashes(self._stamps(), self._rank)
         if not faults:
             out.copy_(self._sum_returns(weights, shared, buffers))
             if buffers is None:  # a peer that has failed may have written over its `got.y`
                 faults = self._failures_reported()
         if faults:
             out.fill_(torch.nan)
-            self._fail(faults)
+            self.fail(faults)
+
+    def _stamps(self) -> list[int]:
+        signals = self._flags[self._rank].signals[self._epoch & 1]
+        return [word >> _STAMP_SHIFT for word in signals[: self._world]]
 
     def _failures_reported(self) -> Faults:
         fence()
@@ -143,11 +150,11 @@ class HostBackend(EagerBackend):
             # The whole count: this word is rarely written, so a wrapped one could look fresh.
             flags.releases[self._rank] = self._epoch
         if faults := self._wait(for_release=True):
-            self._fail(faults)
+            self.fail(faults)
 
-    def _signal(self) -> None:
+    def _signal(self, stamp: int = NO_STAMP) -> None:
         fence()
-        word = self._call << _EPOCH_BITS | self._epoch & _EPOCH_MASK
+        word = stamp << _STAMP_SHIFT | self._call << _EPOCH_BITS | self._epoch & _EPOCH_MASK
         for flags in self._flags:
             flags.signals[self._epoch & 1][self._rank] = word
 
@@ -159,7 +166,11 @@ class HostBackend(EagerBackend):
             last_missed.update(dict.fromkeys(seen.missing, time.monotonic()))
             return seen
 
-        faults = wait_for_peers(look, self._timeout)
+        try:
+            faults = wait_for_peers(look, self._timeout)
+        except BaseException:
+            self._abandon()
+            raise
         fence()
         for rank, moment in last_missed.items():
             self._waited[rank] += moment - start
@@ -182,7 +193,7 @@ class HostBackend(EagerBackend):
             if for_release:
                 arrived, elsewhere = released, signalled
             else:
-                arrived = signalled and word >> _EPOCH_BITS == self._call
+                arrived = signalled and word >> _EPOCH_BITS & 7 == self._call
                 elsewhere = signalled or (released and combining)
             if not arrived:
                 (seen.out_of_step if elsewhere else seen.missing).add(rank)

@@ -1,5 +1,6 @@
 """Windows in memory that the CPU processes of one machine share."""
 
+import errno
 import mmap
 import os
 import shutil
@@ -51,10 +52,14 @@ def map_windows(team: Team, window_size: int) -> list[memoryview]:
     return [memory[start : start + window_size] for start in range(0, size, window_size)]
 
 
+def _need(size: int) -> str:
+    return f"the windows need {size} bytes ({size / 2**20:.1f} MiB) of shared memory"
+
+
 def _create_file(size: int, cleanup: ExitStack) -> tuple[str, int]:
     """A file that only this user can open: its path until `cleanup` ends, and its inode."""
     folder = "/dev/shm" if os.path.isdir("/dev/shm") else tempfile.gettempdir()
-    need = f"the windows need {size} bytes ({size / 2**20:.1f} MiB) of shared memory"
+    need = _need(size)
     remedy = "Lower max_tokens, or make room (in a container: --shm-size)"
     if size > (free := shutil.disk_usage(folder).free):
         raise ConfigError(f"{need}, but {folder} has {free} bytes free. {remedy}")
@@ -65,6 +70,9 @@ def _create_file(size: int, cleanup: ExitStack) -> tuple[str, int]:
         opener = tempfile.TemporaryFile if _LINUX else tempfile.NamedTemporaryFile
         file = cleanup.enter_context(opener(prefix="epmoe-", dir=folder))
         file.truncate(size)
+        mmap.mmap(
+            file.fileno(), size
+        ).close()  # a limit on addresses refuses before pages are taken
         if hasattr(os, "posix_fallocate"):  # a page found missing later would be a bus error
             os.posix_fallocate(file.fileno(), 0, size)
     except OSError as error:
@@ -81,10 +89,22 @@ def _map_file(path: str, inode: int, size: int) -> memoryview:
         with open(path, "r+b") as file:
             return memoryview(mmap.mmap(file.fileno(), size))
     except OSError as error:
+        if error.errno == errno.ENOMEM:
+            raise ConfigError(
+                f"{_need(size)}, which this process may not map (ulimit -v). Lower max_tokens"
+            ) from error
         raise ConfigError(
             f"cannot map rank 0's shared memory ({error}). The host transport needs all ranks to "
             "run as one user in one container; otherwise pass transport='collective'"
         ) from error
+
+
+def _container_limit() -> int:
+    """Past it the system kills the process, and refuses no allocation."""
+    try:
+        return int(Path("/sys/fs/cgroup/memory.max").read_text())
+    except (OSError, ValueError):
+        return sys.maxsize
 
 
 def available_memory() -> int:
@@ -92,5 +112,5 @@ def available_memory() -> int:
     if _LINUX:
         for line in Path("/proc/meminfo").read_text().splitlines():
             if line.startswith("MemAvailable:"):
-                return int(line.split()[1]) * 1024
+                return min(int(line.split()[1]) * 1024, _container_limit())
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

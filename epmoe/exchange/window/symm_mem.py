@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import uuid
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -26,7 +25,7 @@ class RenumberedStore(dist.Store):
     in different groups before would otherwise wait under different keys, until the store times out.
     """
 
-    def __init__(self, store: dist.Store) -> None:
+    def __init__(self, store: Any) -> None:
         super().__init__()
         self._store = store
         self._numbers: dict[str, int] = {}
@@ -50,17 +49,50 @@ class RenumberedStore(dist.Store):
         self._store.wait([self._key(key) for key in keys], *timeout)
 
 
+class _MeetingStore:
+    """What a rendezvous asks of a store, with the deadlines of the team's meeting."""
+
+    def __init__(self, team: Team) -> None:
+        self._team, self._meeting = team, team.meeting
+        self._written: set[str] = set()
+
+    def _key(self, key: str) -> str:
+        return f"{self._meeting.name}/rendezvous/{key}"
+
+    def _ask(self, method: str, *arguments: Any) -> Any:
+        return self._meeting.store.ask(self._meeting.deadline(), method, *arguments)
+
+    def set(self, key: str, value: Any) -> None:
+        self._written.add(key)
+        self._meeting.store.tell("set", self._key(key), value)
+
+    def get(self, key: str) -> bytes:
+        self.wait([key])
+        return self._ask("get", self._key(key))
+
+    def add(self, key: str, value: int) -> int:
+        self._written.add(key)
+        return self._ask("add", self._key(key), value)
+
+    def wait(self, keys: list[str], *timeout: Any) -> None:
+        self._team.wait_until(lambda: self._ask("check", list(map(self._key, keys))))
+
+    def clear(self) -> None:
+        for key in self._written:
+            self._meeting.store.tell("delete_key", self._key(key))
+
+
 @contextlib.contextmanager
 def _rendezvous_group(team: Team) -> Iterator[str]:
     """The name of a group of the team's ranks that has a store of its own, and no backend."""
-    assert team.group is not None
-    name = f"epmoe-{team.gather(uuid.uuid4().hex)[0]}"
-    store = RenumberedStore(dist.PrefixStore(name, team.group.get_group_store()))
+    name, keys = f"epmoe-{team.meeting.name}", _MeetingStore(team)
+    store = RenumberedStore(keys)
     group = dist.ProcessGroup(store, team.rank, team.size)
     torch._C._distributed_c10d._register_process_group(name, group)  # type: ignore[arg-type]
     try:
         yield name
     finally:
+        keys.clear()
         torch._C._distributed_c10d._unregister_process_group(name)  # type: ignore[arg-type]
 
 
