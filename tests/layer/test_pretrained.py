@@ -159,7 +159,8 @@ def write(name, content):
     return lambda folder: (folder / name).write_text(content)
 
 
-ROUTER_ELSEWHERE = json.dumps({"weight_map": {f"model.layers.{LAYER}.mlp.gate.weight": "../x"}})
+ELSEWHERE = {f"model.layers.{LAYER}.mlp.gate.weight": "../x", "lm_head.weight": "model.safetensors"}
+ROUTER_ELSEWHERE = json.dumps({"weight_map": ELSEWHERE})
 DAMAGE = {
     "model_type='phimoe' is not supported": edit_config(model_type="phimoe"),
     r"quantised weights \(mxfp4\)": edit_config(quantization_config={"quant_method": "mxfp4"}),

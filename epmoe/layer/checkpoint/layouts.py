@@ -6,7 +6,7 @@ from typing import Any
 from epmoe.config import FP8_GROUP
 from epmoe.formats import BLOCK_FP8, WeightFormat
 from epmoe.layer.checkpoint.families import ModelConfig
-from epmoe.layer.checkpoint.files import Checkpoint
+from epmoe.layer.checkpoint.files import Checkpoint, brief
 
 FLOATS = ("BF16", "F16", "F32")  # dtypes are spelled as safetensors does
 
@@ -44,15 +44,16 @@ def quantized_layout(checkpoint: Checkpoint) -> Layout | None:
         return None
     method = quantization.get("quant_method") if isinstance(quantization, dict) else None
     if method not in tuple(LAYOUTS):
+        kind = brief(method or quantization).strip("'")
         raise checkpoint.error(
-            f"quantised weights ({method or quantization}) are not supported, "
+            f"quantization_config: quantised weights ({kind}) are not supported, "
             f"only {', '.join(LAYOUTS)}"
         )
     layout = LAYOUTS[str(method)]
     for key, supported in layout.scheme.items():
         if (value := quantization.get(key, supported)) != supported:
             raise checkpoint.error(
-                f"{layout.format.name} weights with {key}={value!r} are not supported, "
+                f"{layout.format.name} weights with {key}={brief(value)} are not supported, "
                 f"only {supported!r}"
             )
     return layout

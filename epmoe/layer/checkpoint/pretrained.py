@@ -1,5 +1,6 @@
 """One rank's share of one layer of a checkpoint."""
 
+import math
 import os
 from collections.abc import Sequence
 
@@ -8,11 +9,13 @@ from torch import Tensor
 
 from epmoe.checks import whole_number
 from epmoe.config import FLOAT_DTYPES
+from epmoe.errors import ConfigError, InputError
 from epmoe.exchange import Exchange
-from epmoe.layer.checkpoint.families import Family, describe
-from epmoe.layer.checkpoint.files import Checkpoint
+from epmoe.layer.checkpoint.families import Family, ModelConfig, describe
+from epmoe.layer.checkpoint.files import Checkpoint, brief
 from epmoe.layer.checkpoint.layouts import FLOATS, LAYOUTS, quantized_layout
 from epmoe.layer.parts import Experts, Router, SharedExperts
+from epmoe.routing import route
 
 _BLOCKS = (
     "model.layers.{}.mlp.",
@@ -29,6 +32,10 @@ _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _MIXTRAL_PROJECTIONS = ("w1", "w3", "w2")
 
 
+def _weights_of(mlp: str, projections: Sequence[str] = _PROJECTIONS) -> list[str]:
+    return [f"{mlp}.{name}.weight" for name in projections]
+
+
 class _Block:
     """The stored tensors of one MoE block. Every read checks the tensor's shape."""
 
@@ -41,7 +48,38 @@ class _Block:
                 if self.has(self.router):
                     self.num_experts, self.hidden = self.shape(self.router, 2)
                     return
-        raise checkpoint.error(f"layer {layer} has no router: it is dense, or past the last layer")
+        raise checkpoint.error(
+            f"layer {layer} has no router ({family.router}): it is dense, or past the last layer"
+        )
+
+    def require_all_used(self) -> None:
+        """By names alone, so that all ranks give one answer and none fetches another's shard."""
+        family = self.family
+        used = {self.router, family.logit_bias, family.selection_bias, family.shared_gate}
+        matrices = list(self._stacked() or ()) or [
+            name for expert in range(self.num_experts) for name in self._of_expert(expert)
+        ]
+        shared = _weights_of(family.shared) if family.shared else []
+        suffixes = [known.scales_suffix for known in LAYOUTS.values()]
+        for suffix in ["", "_bias"] if family.transposed_and_interleaved else ["", *suffixes]:
+            used.update(matrix + suffix for matrix in matrices + shared)
+        for tensor in self.checkpoint:
+            if tensor.startswith(self.prefix) and tensor.removeprefix(self.prefix) not in used:
+                raise self.checkpoint.error(
+                    f"{brief(tensor)} is not supported: it would be ignored"
+                )
+        for name in () if family.shared_experts else shared:
+            if self.has(name) and all(self.shape(name, 2)):
+                raise self.checkpoint.error(f"it has {self.prefix}{name}, but no n_shared_experts")
+
+    def _stacked(self) -> tuple[str, str] | None:
+        if self.family.transposed_and_interleaved:
+            return _STACKED[0]
+        return next((names for names in _STACKED if any(map(self.has, names))), None)
+
+    def _of_expert(self, expert: int) -> list[str]:
+        mixtral = _weights_of(f"experts.{expert}", _MIXTRAL_PROJECTIONS)
+        return mixtral if any(map(self.has, mixtral)) else _weights_of(f"experts.{expert}")
 
     def has(self, name: str) -> bool:
         return self.prefix + name in self.checkpoint
@@ -121,8 +159,9 @@ class _Block:
         return weights | {"gate_up_scales": torch.cat(scales[:2]), "down_scales": scales[2]}
 
     def shared_expert(self, index: int) -> dict[str, Tensor]:
-        assert self.family.shared is not None
-        return self._mlp(self.family.shared, _PROJECTIONS, index, self.family.shared_experts)
+        mlp = self.family.shared
+        assert mlp is not None
+        return self._mlp(mlp, _weights_of(mlp), index, self.family.shared_experts)
 
     def expert(self, expert: int) -> dict[str, Tensor]:
         """The arguments of `Experts` for one expert. Ids past the routed ones are shared."""
@@ -130,27 +169,22 @@ class _Block:
             return self.shared_expert(expert - self.num_experts)
         if self.family.transposed_and_interleaved:
             return self._interleaved(expert)
-        for gate_up, down in _STACKED:
-            if self.has(gate_up):
-                count, hidden, size = self.num_experts, self.hidden, self.intermediate(down, 3)
-                halves = slice(0, size), slice(size, 2 * size)
-                return self._join(
-                    "experts",
-                    *(self._matrix(gate_up, (count, 2 * size, hidden), expert, h) for h in halves),
-                    self._matrix(down, (count, hidden, size), expert),
-                )
-        mlp = f"experts.{expert}"
-        return self._mlp(
-            mlp, _MIXTRAL_PROJECTIONS if self.has(f"{mlp}.w1.weight") else _PROJECTIONS
+        if not (stacked := self._stacked()):
+            return self._mlp(f"experts.{expert}", self._of_expert(expert))
+        gate_up, down = stacked
+        count, hidden, size = self.num_experts, self.hidden, self.intermediate(down, 3)
+        halves = slice(0, size), slice(size, 2 * size)
+        return self._join(
+            "experts",
+            *(self._matrix(gate_up, (count, 2 * size, hidden), expert, h) for h in halves),
+            self._matrix(down, (count, hidden, size), expert),
         )
 
     def _mlp(
         self, mlp: str, names: Sequence[str], index: int = 0, parts: int = 1
     ) -> dict[str, Tensor]:
         """One of the equal parts into which an MLP is cut along I."""
-        gate, up, down = (f"{mlp}.{name}.weight" for name in names)
-        if self.has(bias := f"{mlp}.{names[0]}.bias"):
-            raise self.checkpoint.error(f"{self.prefix}{bias} is not supported")
+        gate, up, down = names
         size = self.intermediate(down, 2)
         if size % parts:
             raise self.checkpoint.error(f"{self.prefix}{down} does not hold {parts} equal experts")
@@ -174,6 +208,18 @@ class _Block:
         }
 
 
+def _allocate(
+    block: _Block, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    try:
+        return torch.empty(shape, dtype=dtype, device=device)
+    except RuntimeError as error:
+        raise block.checkpoint.error(
+            f"{device} has no room for {math.prod(shape) * dtype.itemsize} bytes of this rank's "
+            f"{shape[0]} experts: use more ranks"
+        ) from error
+
+
 def _stack(block: _Block, experts: Sequence[int], exchange: Exchange) -> dict[str, Tensor]:
     """The experts on the exchange's device. The host holds one at a time."""
     stacks: dict[str, Tensor] = {}
@@ -188,9 +234,12 @@ def _stack(block: _Block, experts: Sequence[int], exchange: Exchange) -> dict[st
             if not place:
                 as_stored = tensor.dtype not in FLOAT_DTYPES or name.endswith("_scales")
                 dtype = tensor.dtype if as_stored else exchange.config.dtype
-                stacks[name] = torch.empty(shape, dtype=dtype, device=exchange.device)
+                stacks[name] = _allocate(block, shape, dtype, exchange.device)
             if stacks[name].shape != shape:
                 raise block.checkpoint.error(f"experts {experts[0]} and {expert} differ in shape")
+            narrowed = stacks[name].dtype == torch.float16 != tensor.dtype
+            if narrowed and tensor.half().isinf().any():
+                raise block.checkpoint.error(f"expert {expert}'s {name} is too large for float16")
             if experts:
                 stacks[name][place] = tensor
     return stacks
@@ -199,11 +248,26 @@ def _stack(block: _Block, experts: Sequence[int], exchange: Exchange) -> dict[st
 def load_parts(
     location: str | os.PathLike[str], layer: int, exchange: Exchange
 ) -> tuple[Router, Experts, SharedExperts | None]:
+    """It waits for no other rank. So one that is refused may mend the cause and call again."""
+    if not isinstance(exchange, Exchange):
+        raise ConfigError(f"exchange must be an epmoe.Exchange, got {type(exchange).__name__}")
     layer = whole_number("layer", layer, 0, 1 << 16)
-    checkpoint, config = Checkpoint(location), exchange.config
+    with torch.device("cpu"):  # safetensors would read to torch's default device
+        return _load(Checkpoint(location), layer, exchange)
+
+
+def _load(
+    checkpoint: Checkpoint, layer: int, exchange: Exchange
+) -> tuple[Router, Experts, SharedExperts | None]:
+    model, config = ModelConfig(checkpoint), exchange.config
     family, activation, top_k = describe(checkpoint)
     block = _Block(checkpoint, family, layer)
     count, hidden = block.num_experts, block.hidden
+    model.require_sparse(layer)
+    model.require_size("hidden_size", hidden)
+    for key in ("num_experts", "num_local_experts", "n_routed_experts"):
+        model.require_size(key, count)
+    block.require_all_used()
     needs = {
         "num_experts": count,
         "top_k": top_k,
@@ -219,6 +283,12 @@ def load_parts(
     ]:
         raise checkpoint.error(f"it needs a MoEConfig with {', '.join(wrong)}")
 
+    try:
+        route(torch.zeros(1, count, dtype=config.dtype), top_k, **family.route_options)
+    except InputError as error:
+        keys = "num_experts_per_tok, n_group, topk_group and routed_scaling_factor"
+        raise checkpoint.error(f"{keys} cannot route: {error}") from None
+
     def small(name: str, *shape: int) -> Tensor:
         # fp32 stays: the choice of experts is sensitive to rounding.
         tensor = block.read(name, shape)
@@ -232,8 +302,13 @@ def load_parts(
         **family.route_options,
     )
     experts = Experts(**_stack(block, exchange.local_experts, exchange), activation=activation)
+    on_shared_rank = exchange.rank < config.shared_ranks
+    size_key = family.shared_size_key if on_shared_rank else family.size_key
+    model.require_size(size_key, experts._weights.sizes[2])
     if config.shared_ranks or not config.shared_experts:
         return router, experts, None
-    shared = _stack(block, range(count, count + config.shared_experts), exchange)
+    stacks = _stack(block, range(count, count + config.shared_experts), exchange)
     gate = small(family.shared_gate, 1, hidden) if family.shared_gate else None
-    return router, experts, SharedExperts(**shared, gate=gate, activation=activation)
+    shared = SharedExperts(**stacks, gate=gate, activation=activation)
+    model.require_size(family.shared_size_key, shared._weights.sizes[2])
+    return router, experts, shared
