@@ -16,6 +16,7 @@ except ImportError as error:
         f"this needs transformers 5.17 or later: pip install 'epmoe[transformers]' ({error})"
     ) from error
 
+from epmoe.integrations.transformers.bypass import refuse_bypassing_models
 from epmoe.integrations.transformers.experts import experts_forward
 from epmoe.integrations.transformers.sharing import configure, exchanges
 
@@ -23,6 +24,7 @@ __all__ = ["configure", "exchanges"]
 
 ExpertsInterface.register("epmoe", experts_forward)
 FP8ExpertsInterface.register("epmoe", experts_forward)
+refuse_bypassing_models()
 
 _HAS_EXPERT_PARALLEL = find_spec("transformers.distributed.expert_parallel") is not None
 if _HAS_EXPERT_PARALLEL:

@@ -120,7 +120,7 @@ def _activation(module: Any) -> str:
         }
     else:
         function, probe, candidates = module.act_fn, gate.clone(), {"relu2": gate.relu() ** 2}
-    described = f"its activation ({getattr(module, 'act_fn', None) or 'a gate of its own'})"
+    described = f"its activation ({_describe_gate(module)})"
     if any(True for child in module.children() for _ in child.parameters()):
         raise _refusal(module, f"{described} or another part of it has weights of its own")
     with torch.autocast("cpu", enabled=False):
@@ -130,3 +130,11 @@ def _activation(module: Any) -> str:
         if ((found - expected).abs() <= floor + 1e-5 * expected.abs()).all():
             return name
     raise _refusal(module, f"{described} is none of {', '.join(candidates)}")
+
+
+def _describe_gate(module: Any) -> str:
+    """Its class, and the constants that the module has taken from the model's config."""
+    function = getattr(module, "act_fn", None)
+    name = "a gate of its own" if function is None else type(function).__name__
+    constants = (f"{key}={value}" for key, value in vars(module).items() if type(value) is float)
+    return ", ".join([name, *constants])
