@@ -397,18 +397,6 @@ def test_a_third_dispatch_ends_the_oldest(rank):
             batch.combine(buffer)
 
 
-@on_ranks(4, transports=["host"])
-def test_check_reports_an_overfull_expert(rank):
-    with open_buffer(rank) as buffer:
-        batch = Batch(rank, 0, top_k=2, tokens=(8, 8, 8, 8))
-        batch.ids.zero_()
-        batch.send(buffer, hooked=False)
-        if rank.index == 0:
-            assert batch.counts.tolist() == [32, 0, 0]
-            with pytest.raises(InputError, match="64 rows and has room for 32"):
-                buffer.check()
-
-
 def test_import_deep_ep_is_epmoe_only_when_asked(tmp_path):
     def python(*arguments, first=()):
         path = os.pathsep.join(map(str, [*first, tmp_path, ROOT]))

@@ -227,8 +227,8 @@ def test_refusals_leave_the_buffer_usable(rank):
             ({"novelty": 1}, "does not support novelty"),
             ({"do_expand": True}, "do_expand with allow_multiple_reduction=False"),
             ({"do_zero_padding": True}, "needs do_expand"),
-            ({"expert_alignment": 0}, "at least 1, got 0"),
-            ({"num_max_tokens_per_rank": 41}, "the buffer's 40, got 41"),
+            ({"expert_alignment": 0}, "expert_alignment must be .* got 0"),
+            ({"num_max_tokens_per_rank": 41}, "from 1 to 40, got 41"),
             ({"num_max_tokens_per_rank": 7}, "8 tokens, above num_max_tokens_per_rank=7"),
         ]:
             with pytest.raises(InputError, match=message):

@@ -41,6 +41,7 @@ def check_batches(kernels, device):
     kernels.move_batches(packed.to(device), batches, scales.to(device), batch_scales, counts, True)
     assert torch.equal(batches.cpu(), wanted) and torch.equal(batch_scales.cpu(), wanted_scales)
     back = untouched(21, WORDS, device=device)
+    back[7:9] = 7  # those beyond the room must become NaN
     batches.masked_fill_(batches == UNTOUCHED, 7)  # would show if an unused row were copied
     kernels.move_batches(back, batches, None, None, counts, False)
     assert torch.equal(back.cpu(), wanted_back)

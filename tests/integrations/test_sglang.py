@@ -248,6 +248,21 @@ def test_refused_at_start_up(rank, name):
         pass
 
 
+@needs("sglang")
+@on_four_ranks
+def test_routing_that_can_repeat_ids_needs_as_many_experts_on_a_rank(rank):
+    config = config_of("qwen3_moe", num_experts_per_tok=5)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SGLANG_SIMULATE_UNIFORM_EXPERTS", "1")
+        with (
+            pytest.raises(ConfigError, match="simulated routing, .* top_k=5 above a rank's 4"),
+            sglang.started(rank, config, **EXCHANGE),
+        ):
+            pass
+    with sglang.started(rank, config, **EXCHANGE) as runner:
+        assert block_of(runner).experts.quant_method.routes
+
+
 def outlive_a_peer(rank):
     from epmoe.integrations.sglang import binding
 

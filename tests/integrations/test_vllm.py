@@ -104,6 +104,17 @@ def test_kernel_matches_the_reference(rank, experts, dtype, count):
 
 @needs("vllm")
 @on_four_ranks
+def test_repeated_ids_lose_no_pair(rank):
+    vllm = load_plugins("1")
+    model = Model(rank, 64, torch.float32, top_k=6)
+    with vllm.serving(rank, **OWN_KERNEL) as config, vllm.step(config, STEPS[0]):
+        kernel = vllm.kernel_of(vllm.build_layer(model, "moe"))
+        x, weights, ids = model.draw(STEPS[0])
+        model.verify(vllm.apply(kernel, model, x, weights, ids % 4), x, weights, ids % 4)
+
+
+@needs("vllm")
+@on_four_ranks
 def test_whole_layers_match_the_reference(rank):
     vllm = load_plugins("1")
     models = [Model(rank, 64, torch.float32, seed=seed) for seed in (0, 1)]

@@ -116,6 +116,23 @@ def test_routing(rank, setup):
             block.verify(block(x), block.expected(x, *chosen))
 
 
+def routing_with_zero_cost_experts(hidden_states, gating_output, topk, renormalize):
+    """As vLLM's router for LongCat, whose own code needs a GPU: they become id 0, of weight 0."""
+    weights, ids = reference.route(gating_output, topk)
+    return weights.masked_fill(ids >= 4, 0), ids.masked_fill(ids >= 4, 0)
+
+
+@on_four_ranks
+@pytest.mark.parametrize("setup", ["one", "dp+ep"])
+def test_repeated_ids_lose_no_pair(rank, setup):
+    vllm, Block = load()
+    with vllm.serving(rank, **SETUPS[setup]) as config:
+        block = Block(top_k=6, custom_routing_function=routing_with_zero_cost_experts)
+        for x in steps(vllm, config, block):
+            chosen = routing_with_zero_cost_experts(x, block.gate(x)[0], 6, True)
+            block.verify(block(x), block.expected(x, *chosen))
+
+
 @on_four_ranks
 def test_logits_are_rounded_as_the_gate_rounds_them(rank):
     vllm, Block = load()

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from epmoe.checks import check_tensor, dense_input
-from epmoe.config import payload_dtype, scales_per_row
+from epmoe.config import FLOAT_DTYPES, payload_dtype, scales_per_row
 from epmoe.errors import ConfigError, InputError
 from epmoe.exchange import Dispatched
 from epmoe.integrations.deep_ep import calls, layouts, rows
@@ -17,6 +17,7 @@ from epmoe.integrations.deep_ep.calls import Rows
 from epmoe.integrations.deep_ep.events import EventOverlap, event_now, wait_for
 from epmoe.integrations.deep_ep.lanes import Handle, Lanes
 from epmoe.integrations.deep_ep.normal import Rounds
+from epmoe.integrations.repeats import Repeats, repeats_can_overflow
 
 Hook = Callable[[], None]
 _TIMEOUT = 300.0  # a server's ranks drift apart by minutes while they compile
@@ -46,6 +47,7 @@ class _NormalHandle(Handle):
 
 @dataclass(eq=False)
 class _LowLatencyHandle(Handle):
+    repeats: Repeats | None  # if they were merged
     dispatched: Dispatched | None = None  # until it has been received
 
 
@@ -122,7 +124,7 @@ class Buffer:
         tokens = check_tensor("topk_idx", topk_idx, "T, K")[0]
         local = calls.local_experts(num_experts, self.group_size)
         wait_for(previous_event)
-        pairs = layouts.count_pairs(topk_idx, num_experts)
+        pairs = layouts.count_pairs(topk_idx, local * self.group_size)
         in_rank = (pairs > 0).reshape(tokens, self.group_size, local).any(2)
         per_rank, per_expert = (each.sum(0, dtype=torch.int32) for each in (in_rank, pairs))
         return per_rank, None, per_expert, in_rank, event_now(async_finish, topk_idx.device)
@@ -149,10 +151,10 @@ class Buffer:
         calls.refuse("Buffer.dispatch", handle=handle, num_worst_tokens=num_worst_tokens, **options)
         if topk_idx is None or num_tokens_per_expert is None:
             raise InputError("dispatch needs topk_idx, and get_dispatch_layout's counts")
-        calls.check_alignment(expert_alignment)
+        alignment = calls.alignment(expert_alignment)
         experts = len(num_tokens_per_expert)
         local = calls.local_experts(experts, self.group_size)
-        tokens = calls.Tokens(x, topk_idx, topk_weights, experts, room=1)
+        tokens = calls.Tokens(x, topk_idx, topk_weights, experts, room=1, ranks=self.group_size)
         wait_for(previous_event)
 
         lane, most = self._lanes.for_normal(tokens.config, tokens.device, len(topk_idx))
@@ -162,7 +164,7 @@ class Buffer:
 
         ids = (arrived.ids.to(topk_idx.dtype) - self.rank * local).clamp_(min=-1)
         counts = layouts.count_pairs(ids, local).sum(0).tolist()
-        counts = [count + -count % expert_alignment for count in counts]
+        counts = [count + -count % alignment for count in counts]
         result: Rows = arrived.x
         if (sent := tokens.scales) is not None and arrived.scales is not None:
             result = arrived.x, arrived.scales.view(sent.dtype)[:, : sent.shape[1]].contiguous()
@@ -214,7 +216,10 @@ class Buffer:
         local = calls.local_experts(num_experts, self.group_size)
         room, totals = num_max_dispatch_tokens_per_rank, cumulative_local_expert_recv_stats
         config = calls.config_of(x, topk_idx, num_experts, room, use_fp8, "exact")
+        check_tensor("x", x, "T, H", None, FLOAT_DTYPES)  # before it can open an exchange
         calls.check_totals(totals, local, x.device)
+        repeats = Repeats(topk_idx) if repeats_can_overflow(config, self.group_size) else None
+        ids = topk_idx if repeats is None else repeats.ids
         columns, scale_dtype, carried = scales_per_row(config), torch.float32, None
         if use_fp8 and round_scale:
             x, sent = layouts.quantize_by_powers_of_two(x, packed=use_ue8m0)
@@ -222,11 +227,11 @@ class Buffer:
             carried = layouts.scales_to_carry(sent, config.hidden)
 
         lane = self._lanes.pick(config, x.device)
-        room *= self.group_size
+        room = config.max_tokens * self.group_size
         batches = x.new_empty((local, room, config.hidden), dtype=payload_dtype(config))
         scales = x.new_empty((local, columns, room), dtype=scale_dtype).mT if use_fp8 else None
         counts = x.new_empty(local, dtype=torch.int32)
-        handle = _LowLatencyHandle(lane, len(x))
+        handle = _LowLatencyHandle(lane, len(x), repeats)
 
         def unpack(got: Dispatched) -> None:
             handle.dispatched = got
@@ -241,9 +246,9 @@ class Buffer:
                 unpack(pending.wait())
 
         if return_recv_hook:
-            pending = lane.exchange.start_dispatch(x, topk_idx, scales=carried)
+            pending = lane.exchange.start_dispatch(x, ids, scales=carried)
         else:
-            unpack(lane.exchange.dispatch(x, topk_idx, scales=carried))
+            unpack(lane.exchange.dispatch(x, ids, scales=carried))
         lane.live = handle
         result = batches if scales is None else (batches, scales)
         event = event_now(async_finish, x.device)
@@ -272,6 +277,10 @@ class Buffer:
         exchange, config = lane.exchange, lane.exchange.config
         shape = (len(lane.fullest), config.max_tokens * self.group_size, config.hidden)
         x = dense_input("x", x, "L, rows, H", shape, (config.dtype,), exchange.device)
+        if handle.repeats is not None:
+            pairs = handle.repeats.ids.shape
+            check_tensor("topk_weights", topk_weights, "T, K", pairs, (torch.float32,), x.device)
+            topk_weights = handle.repeats.weights(topk_weights)
         y = x.new_empty(got.expand_x.shape)
         rows.from_batches(y, x, got.expert_token_nums)
         if out is None:

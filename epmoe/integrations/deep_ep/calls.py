@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from epmoe.checks import check_tensor
-from epmoe.config import FP8_GROUP, MoEConfig, fp8_groups, payload_dtype
+from epmoe.checks import check_tensor, count_argument
+from epmoe.config import FP8_GROUP, MAX_EXPERTS, MAX_TOKENS, MoEConfig, fp8_groups, payload_dtype
 from epmoe.errors import InputError
 from epmoe.integrations.deep_ep.layouts import scales_to_carry
+from epmoe.integrations.repeats import merge_repeats, repeats_can_overflow
 
 Rows = Tensor | tuple[Tensor, Tensor]  # values, or FP8 values and their scales
 _INTEGERS = (torch.int64, torch.int32)
@@ -21,14 +22,13 @@ def refuse(call: str, **options: Any) -> None:
 
 
 def local_experts(experts: int, world: int) -> int:
-    if not isinstance(experts, int) or experts < 1 or experts % world:
+    if (experts := count_argument("num_experts", experts, MAX_EXPERTS)) % world:
         raise InputError(f"num_experts={experts} must be a positive multiple of the {world} ranks")
     return experts // world
 
 
-def check_alignment(alignment: int) -> None:
-    if not isinstance(alignment, int) or alignment < 1:
-        raise InputError(f"expert_alignment must be an integer of at least 1, got {alignment!r}")
+def alignment(value: int) -> int:
+    return count_argument("expert_alignment", value, MAX_TOKENS)
 
 
 def check_totals(totals: Tensor | None, local: int, device: torch.device) -> None:
@@ -60,8 +60,10 @@ class Tokens:
     """
 
     def __init__(
-        self, x: Rows, ids: Tensor, weights: Tensor | None, experts: int, room: int
+        self, x: Rows, ids: Tensor, weights: Tensor | None, experts: int, room: int, ranks: int
     ) -> None:
+        if isinstance(x, tuple) and len(x) != 2:
+            raise InputError(f"x must be a tensor or (rows, scales), got a tuple of {len(x)}")
         self.values = x[0] if isinstance(x, tuple) else x
         self.scales = x[1] if isinstance(x, tuple) else None
         self.ids, self.weights = ids, weights
@@ -74,6 +76,8 @@ class Tokens:
             check_tensor("topk_weights", weights, "T, K", ids.shape, (torch.float32,), self.device)
         if self.scales is not None:
             _check_scales(self.scales, *shape, self.device)
+        if weights is not None and repeats_can_overflow(self.config, ranks):
+            self.ids, self.weights = merge_repeats(ids, weights)
 
     def carried_scales(self) -> Tensor | None:
         return None if self.scales is None else scales_to_carry(self.scales, self.config.hidden)

@@ -7,14 +7,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from epmoe.checks import check_tensor, dense_input, whole_number
+from epmoe.checks import check_tensor, count_argument, dense_input, whole_number
 from epmoe.config import MAX_TOKENS
 from epmoe.errors import ConfigError, InputError
 from epmoe.exchange import Dispatched
+from epmoe.integrations.deadlines import seconds
 from epmoe.integrations.deep_ep import calls
 from epmoe.integrations.deep_ep.arrivals import Arrivals
 from epmoe.integrations.deep_ep.calls import Rows
-from epmoe.integrations.deep_ep.events import EventOverlap, event_now, wait_for
+from epmoe.integrations.deep_ep.events import EventOverlap, check_event, event_now, wait_for
 from epmoe.integrations.deep_ep.lanes import Handle, Lanes, capturing
 
 
@@ -56,7 +57,8 @@ class ElasticBuffer:
         explicitly_destroy: bool = False,
         **options: Any,
     ) -> None:
-        self._lanes = Lanes(group, "ElasticBuffer", num_gpu_timeout_secs)
+        timeout = seconds("num_gpu_timeout_secs", num_gpu_timeout_secs)
+        self._lanes = Lanes(group, "ElasticBuffer", timeout)
         try:
             calls.refuse("ElasticBuffer", num_cpu_bytes=num_cpu_bytes, **options)
         except InputError as error:
@@ -122,24 +124,25 @@ class ElasticBuffer:
         if do_zero_padding and not do_expand:
             raise InputError("do_zero_padding needs do_expand=True")
         local = calls.local_experts(num_experts, self.num_ranks)
-        alignment = 1 if expert_alignment is None else expert_alignment
-        calls.check_alignment(alignment)
-        tokens = calls.Tokens(x, topk_idx, topk_weights, num_experts, self.num_max_tokens_per_rank)
+        alignment = 1 if expert_alignment is None else calls.alignment(expert_alignment)
+        room = self.num_max_tokens_per_rank
+        tokens = calls.Tokens(x, topk_idx, topk_weights, num_experts, room, self.num_ranks)
         bound = self._bound(num_max_tokens_per_rank, len(topk_idx))
         totals, device = cumulative_local_expert_recv_stats, tokens.device
         calls.check_totals(totals, local, device)
         exact = do_cpu_sync is None or do_cpu_sync
         if exact and capturing(device):
             raise InputError("a CUDA graph can capture a dispatch only with do_cpu_sync=False")
+        check_event("previous_event_before_epilogue", previous_event_before_epilogue)
         wait_for(previous_event)
 
         lane = self._lanes.pick(tokens.config, device)
         got = lane.exchange.dispatch(
-            tokens.values, topk_idx, topk_weights, scales=tokens.carried_scales(), layout="rank"
+            tokens.values, tokens.ids, tokens.weights, scales=tokens.carried_scales(), layout="rank"
         )
         wait_for(previous_event_before_epilogue)
         arrivals = Arrivals(got, lane.exchange, bound, alignment, do_expand)
-        if bound < self.num_max_tokens_per_rank:
+        if bound < room:
             torch.maximum(lane.stray, arrivals.highest_stray_id(), out=lane.stray)
         if totals is not None:
             totals.add_(arrivals.counts)
@@ -201,11 +204,7 @@ class ElasticBuffer:
 
     def _bound(self, given: int | None, tokens: int) -> int:
         room = self.num_max_tokens_per_rank
-        bound = room if given is None else given
-        if not isinstance(bound, int) or not 1 <= bound <= room:
-            raise InputError(
-                f"num_max_tokens_per_rank must be from 1 to the buffer's {room}, got {given!r}"
-            )
+        bound = room if given is None else count_argument("num_max_tokens_per_rank", given, room)
         if tokens > bound:
             raise InputError(f"x has {tokens} tokens, above num_max_tokens_per_rank={bound}")
         return bound

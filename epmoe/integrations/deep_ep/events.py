@@ -4,6 +4,8 @@ from typing import Self
 
 import torch
 
+from epmoe.errors import InputError
+
 
 class EventOverlap:
     """A point in a stream. `event` is None where there is nothing to wait for."""
@@ -31,3 +33,9 @@ def event_now(wanted: bool, device: torch.device) -> EventOverlap:
 def wait_for(event: EventOverlap | None) -> None:
     if event is not None:
         event.current_stream_wait()
+
+
+def check_event(name: str, event: object) -> None:
+    """For one that is awaited after the ranks have communicated."""
+    if event is not None and not hasattr(event, "current_stream_wait"):
+        raise InputError(f"{name} must be an event of this API, got {type(event).__name__}")

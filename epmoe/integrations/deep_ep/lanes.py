@@ -11,8 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from epmoe.config import MAX_TOKENS, MoEConfig
-from epmoe.errors import ConfigError, InputError
+from epmoe.errors import ConfigError, InputError, PeerError
 from epmoe.exchange import Exchange
+from epmoe.integrations.deadlines import finish
 
 LANES = 2  # dispatches that may await their combine at once
 _LEAST_ROOM = 1024  # tokens, in normal mode
@@ -53,6 +54,7 @@ class Lanes:
         self._by_shape: dict[tuple[MoEConfig, torch.device], list[Lane]] = {}
         self._rooms: dict[tuple[MoEConfig, torch.device], int] = {}
         self._closed = False
+        self._failure: str | None = None
 
     def __iter__(self) -> Iterator[Lane]:
         return itertools.chain(*self._by_shape.values())
@@ -95,10 +97,16 @@ class Lanes:
     def all_reduce(self, values: Tensor, operation: dist.ReduceOp.RedOpType) -> Tensor:
         """The result lies where the group works: on the host, for Gloo."""
         values = values.cpu() if self._on_host() else values
-        dist.all_reduce(values, operation, self._group)
+        work = dist.all_reduce(values, operation, self._group, async_op=True)
+        try:
+            finish(work, f"the {self._owner}'s all-reduce", self._timeout)
+        except PeerError as error:
+            self._failure = str(error)  # a late peer would pair it with the wrong call
+            raise
         return values
 
     def check(self) -> None:
+        self._raise_if_failed()
         for lane in self:
             lane.exchange.check()
             most, stray = int(lane.fullest.max()), int(lane.stray)
@@ -106,8 +114,8 @@ class Lanes:
             lane.stray.fill_(-1)
             if most > (room := lane.exchange.config.max_tokens * self._group.size()):
                 raise InputError(
-                    f"an expert was sent {most} rows and has room for {room}, so results were "
-                    "wrong: in low-latency mode a token must not name an expert twice"
+                    f"an expert was sent {most} rows and has room for {room}, so some results "
+                    "were NaN: in low-latency mode a token must not name an expert twice"
                 )
             if stray >= 0:
                 raise InputError(
@@ -124,6 +132,11 @@ class Lanes:
     def _require_open(self) -> None:
         if self._closed:
             raise InputError(f"this {self._owner} has been destroyed")
+        self._raise_if_failed()
+
+    def _raise_if_failed(self) -> None:
+        if self._failure is not None:
+            raise PeerError(self._failure)
 
     def _on_host(self) -> bool:
         return "gloo" in dist.get_backend(self._group)

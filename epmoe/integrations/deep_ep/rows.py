@@ -40,7 +40,7 @@ def to_batches(
 
 
 def from_batches(packed: Tensor, batches: Tensor, counts: Tensor) -> None:
-    """The way back."""
+    """The way back. Rows that were left out become NaN, as their expert never saw them."""
     _kernels(packed.device).move_batches(_words(packed), _words(batches), None, None, counts, False)
 
 

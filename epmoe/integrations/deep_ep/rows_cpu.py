@@ -20,6 +20,7 @@ def move_batches(
             batches[expert, :kept] = packed[run]
         else:
             packed[run] = batches[expert, :kept]
+            packed[run.stop : start + count] = -1  # NaN in every floating type
         if packed_scales is not None and batch_scales is not None:
             batch_scales[expert, :kept] = packed_scales[run, : batch_scales.shape[2]]
         start += count

@@ -48,8 +48,8 @@ def move_batches_kernel(
     while row < total:
         expert = tl.sum((ends <= row).to(tl.int32), 0).to(tl.int64)
         position = row - tl.sum(tl.where(ends <= row, sizes, 0), 0)
+        in_packed = packed + row.to(tl.int64) * WORDS
         if position < ROOM:
-            in_packed = packed + row.to(tl.int64) * WORDS
             in_batch = batches + (expert * ROOM + position) * WORDS
             if TO_BATCHES:
                 _copy_row(in_packed, in_batch, WORDS, BLOCK)
@@ -60,6 +60,10 @@ def move_batches_kernel(
                 used = column < columns
                 scales = tl.load(packed_scales + row.to(tl.int64) * SCALES + column, used)
                 tl.store(batch_scales + (expert * columns + column) * ROOM + position, scales, used)
+        elif not TO_BATCHES:
+            for start in range(0, WORDS, BLOCK):
+                word = start + tl.arange(0, BLOCK)
+                tl.store(in_packed + word, -1, word < WORDS)  # NaN in every floating type
         row += tl.num_programs(0)
 
 

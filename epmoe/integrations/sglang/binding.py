@@ -13,6 +13,7 @@ from torch import nn
 
 from epmoe.config import MoEConfig
 from epmoe.exchange import Exchange, SoloExchange
+from epmoe.integrations.repeats import repeats_can_overflow
 from epmoe.integrations.sglang import limits
 from epmoe.integrations.sglang.method import weights_of
 from epmoe.layer import Experts, MoELayer, ServerRouter
@@ -60,6 +61,8 @@ def _build(block: Any, layer: Any) -> MoELayer:
         dtype=layer.params_dtype,
         quantize="fp8" if "down_scales" in weights else None,
     )
+    if method.exchanges and repeats_can_overflow(config, layer.moe_ep_size):
+        limits.require_distinct_ids(block.topk, layer)
     exchange, router = _exchange_for(config, layer), _router_of(block)
     method.moe = MoELayer(exchange, router, Experts(**weights))  # type: ignore[arg-type]
     method.process_weights_after_loading(layer)

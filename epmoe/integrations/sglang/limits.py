@@ -6,6 +6,7 @@ import torch
 from sglang.srt import runtime_context as context
 from sglang.srt.layers.moe import get_moe_a2a_backend, get_moe_runner_backend
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.topk import TopK, routing_simulation_enabled
 from sglang.srt.layers.quantization.fp8 import Fp8MoEMethod
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from torch import nn
@@ -138,3 +139,15 @@ def require_known_block(block: nn.Module, exchanges: bool) -> None:
     name = f"{kind.__module__.removeprefix('sglang.srt.models.')}.{kind.__name__}"
     refuse({f"{name}, only {', '.join(_BLOCKS)}": name not in _BLOCKS})
     refuse({f"{name} with --moe-a2a-backend deepep": exchanges and not _BLOCKS[name]})
+
+
+def require_distinct_ids(chooser: nn.Module, layer: Any) -> None:
+    """For ranks with too few experts to take a token's repeated ids. A top-k repeats none."""
+    refuse(
+        {
+            f"routing by {type(chooser).__name__}": type(chooser) is not TopK,
+            "simulated routing": routing_simulation_enabled(),
+        },
+        f", which can repeat an id, with top_k={layer.top_k} above a rank's "
+        f"{layer.num_local_experts} experts",
+    )

@@ -10,6 +10,8 @@ from transformers.distributed.expert_parallel import EPImplementation
 
 from epmoe.errors import InputError
 from epmoe.exchange import Exchange
+from epmoe.integrations.deadlines import finish
+from epmoe.integrations.repeats import merge_repeats, repeats_can_overflow
 from epmoe.integrations.transformers.experts import without_gradient
 from epmoe.integrations.transformers.layer import BorrowingLayer, announce, quantization
 from epmoe.integrations.transformers.sharing import exchanges_for
@@ -46,8 +48,12 @@ class ExpertParallel(EPImplementation):
             return out
         if len(out) < share:
             out = F.pad(out, (0, 0, 0, share - len(out)))
-        whole = x.new_empty(ranks, *out.shape)
-        dist.all_gather(list(whole), out, self.tp_mesh.get_group())
+        whole, group = x.new_empty(ranks, *out.shape), self.tp_mesh.get_group()
+        if x.is_cuda and "nccl" in dist.get_backend_config(group):  # the host does not wait
+            dist.all_gather(list(whole), out, group)
+        else:
+            work = dist.all_gather(list(whole), out, group, async_op=True)
+            finish(work, "the all-gather of a layer's results", self._exchanges.timeout)
         return whole.flatten(0, 1)[: len(x)]
 
     def _serve_share(self, x: Tensor, ids: Tensor, weights: Tensor, share: int) -> Tensor:
@@ -57,6 +63,8 @@ class ExpertParallel(EPImplementation):
         arguments = ffn_arguments(module) if implementation == "epmoe" else None
         quantize = None if arguments is None else quantization(arguments)
         exchange = self._exchanges.serving(x, experts, ids.shape[1], quantize)
+        if repeats_can_overflow(exchange.config, exchange.world_size):
+            ids, weights = merge_repeats(ids, weights)
         step = exchange.config.max_tokens
         rounds, agree = max(1, -(-share // step)), not self.shares_batch
         if agree and x.is_cuda and torch.cuda.is_current_stream_capturing():

@@ -1,6 +1,5 @@
 """The exchange that a model's layers share, and its settings."""
 
-import math
 import weakref
 from typing import Any
 
@@ -11,6 +10,7 @@ from epmoe.config import MAX_TOKENS, MoEConfig
 from epmoe.errors import ConfigError
 from epmoe.exchange import Exchange
 from epmoe.exchange.transports import TRANSPORTS
+from epmoe.integrations.deadlines import seconds
 
 _settings: dict[str, Any] = {}
 
@@ -22,12 +22,12 @@ def configure(*, max_tokens: int = 256, transport: str = "auto", timeout: float 
         max_tokens: a rank's tokens in one round. A longer batch takes several rounds.
         transport, timeout: as for `Exchange`.
     """
-    whole_number("max_tokens", max_tokens, 1, MAX_TOKENS)
+    max_tokens = whole_number("max_tokens", max_tokens, 1, MAX_TOKENS)
     if transport not in TRANSPORTS:
         raise ConfigError(f"transport must be one of {TRANSPORTS}, got {transport!r}")
-    if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
-        raise ConfigError(f"timeout must be a positive number of seconds, got {timeout!r}")
-    _settings.update(max_tokens=max_tokens, transport=transport, timeout=timeout)
+    _settings.update(
+        max_tokens=max_tokens, transport=transport, timeout=seconds("timeout", timeout)
+    )
 
 
 configure()
@@ -38,8 +38,8 @@ class ModelExchanges:
 
     def __init__(self, mesh: Any) -> None:
         self._mesh = mesh
-        self._options = dict(_settings)
-        self._max_tokens = self._options.pop("max_tokens")
+        self._max_tokens, self._transport = _settings["max_tokens"], _settings["transport"]
+        self.timeout = _settings["timeout"]
         self.by_shape: dict[tuple[Any, ...], Exchange] = {}
 
     def serving(self, x: Tensor, experts: int, top_k: int, quantize: str | None) -> Exchange:
@@ -53,8 +53,13 @@ class ModelExchanges:
                 dtype=x.dtype,
                 quantize=quantize,
             )
-            group = self._mesh.get_group()
-            exchange = Exchange(config, group=group, device=x.device, **self._options)
+            exchange = Exchange(
+                config,
+                group=self._mesh.get_group(),
+                device=x.device,
+                transport=self._transport,
+                timeout=self.timeout,
+            )
             weakref.finalize(self, exchange.close).atexit = False
             self.by_shape[shape] = exchange
         return self.by_shape[shape]

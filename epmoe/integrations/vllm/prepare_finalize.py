@@ -12,6 +12,7 @@ from vllm.model_executor.layers.fused_moe.utils import masked_amax_scale, moe_ke
 
 from epmoe.errors import ConfigError, InputError
 from epmoe.exchange import Dispatched, Exchange
+from epmoe.integrations.repeats import merge_repeats, repeats_can_overflow
 
 
 class EpmoePrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
@@ -23,6 +24,7 @@ class EpmoePrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
         super().__init__()
         self.exchange = exchange
         self._sequence_shards = sequence_shards
+        self._merges = repeats_can_overflow(exchange.config, exchange.world_size)
 
     @property
     def activation_format(self) -> mk.FusedMoEActivationFormat:
@@ -70,6 +72,8 @@ class EpmoePrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
                     f"apply_router_weight_on_input needs top_k=1, got {topk_ids.shape[1]}"
                 )
             a1 = a1 * topk_weights.to(a1.dtype)
+        if self._merges:
+            topk_ids, topk_weights = merge_repeats(topk_ids, topk_weights)
         got = self._got = self.exchange.dispatch(a1, topk_ids, topk_weights.float(), layout="rank")
         assert got.weights is not None
         x, ids, weights = (

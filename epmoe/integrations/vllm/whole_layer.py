@@ -9,6 +9,7 @@ from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExp
 from epmoe.errors import ConfigError
 from epmoe.exchange import Exchange
 from epmoe.experts.problem import Weights
+from epmoe.integrations.repeats import merge_repeats, repeats_can_overflow
 from epmoe.integrations.vllm.exchanges import config_of, group_exchange, solo_exchange
 from epmoe.integrations.vllm.limits import activation_of
 from epmoe.integrations.vllm.routing import gate_router, is_watched, real_tokens, route_options
@@ -68,6 +69,11 @@ class WholeLayer:
         self.layer = MoELayer(exchange, router, experts, batch_invariant=envs.VLLM_BATCH_INVARIANT)
         self._alone = exchange.world_size == 1
         self._rounds = None if self._alone else 1  # which spares the ranks an agreement
+        self._merges = (
+            self._options is None  # a plain top-k repeats no id
+            and not self._alone
+            and repeats_can_overflow(exchange.config, exchange.world_size)
+        )
 
     def is_current(self) -> bool:
         """Whether the runner's weights are still where they were."""
@@ -115,6 +121,8 @@ class WholeLayer:
     def serve(self, x: Tensor, weights: Tensor, ids: Tensor, active: Tensor | None) -> Tensor:
         if ids.dtype == torch.uint32:
             ids = ids.view(torch.int32)
+        if self._merges:
+            ids, weights = merge_repeats(ids, weights)
         if self._weights_on_input:
             x, weights = x * weights.to(x.dtype), torch.ones_like(weights)
         return self.layer.forward(x, ids=ids, weights=weights, active=active, rounds=self._rounds)
