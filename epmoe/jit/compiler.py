@@ -7,17 +7,22 @@ import os
 import re
 import tempfile
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from epmoe.errors import ConfigError, Error
+from epmoe.jit.cubin import stack_bytes
 from epmoe.jit.structs import SCALARS, Struct, layout_assertions, structure
 
 INCLUDE = Path(__file__).parent / "include"
 _PACKAGE = Path(__file__).parents[1]
 _STANDARD = "c++20"
+# A thread's stack. Sound kernels spill up to 32 bytes. NVRTC 12.6 ignores the registers that
+# setmaxnreg grants, so it spills over 1300 bytes of accumulators and serialises wgmma.
+MAX_STACK_BYTES = 256
 
 Constants = dict[str, int | str]
 
@@ -61,8 +66,9 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def cache_folder() -> Path:
-    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("EPMOE_CACHE_DIR") or Path(base) / "epmoe")
+    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    name = os.path.expanduser(os.environ.get("EPMOE_CACHE_DIR") or os.path.join(base, "epmoe"))
+    return Path(re.sub("^~/", "/", name))  # a container's user may have no home
 
 
 @functools.cache
@@ -70,7 +76,7 @@ def _compiler_version() -> str:
     try:
         from cuda.bindings import nvrtc
 
-        return str(nvrtc.nvrtcVersion()[1:])
+        return "{}.{}".format(*nvrtc.nvrtcVersion()[1:])
     except (ImportError, OSError, RuntimeError) as error:
         raise ConfigError(
             f"CUDA kernels need NVRTC, which a CUDA build of torch installs: {error}"
@@ -93,7 +99,7 @@ def _run_nvrtc(source: KernelSource, arch: str, target: str, *options: str) -> b
         return bytes(content)
 
     try:
-        if nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])[0]:
+        if nvrtc.nvrtcCompileProgram(program, len(flags), list(map(os.fsencode, flags)))[0]:
             log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
             raise Error(f"{name} did not compile for {arch}:\n{log}")
         return fetch(target)
@@ -118,27 +124,40 @@ def _cache_key(source: KernelSource, arch: str) -> str:
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
 
 
-def compile_cubin(source: KernelSource, arch: str) -> bytes:
-    """Machine code for an `arch` such as "sm_90a", from the cache where it is there."""
-    folder = cache_folder()
-    cached = folder / f"{source.path.stem}-{_cache_key(source, arch)}.cubin"
+def _store(cached: Path, cubin: bytes) -> None:
     try:
-        stored = cached.read_bytes()
-        # A checksum leads the file, so that a damaged one is rebuilt and never loaded.
-        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
-            return stored[32:]
-    except OSError:
-        pass
-    cubin = _run_nvrtc(source, arch, "CUBIN")
-    try:
-        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-        with tempfile.NamedTemporaryFile(dir=folder, suffix=".part", delete=False) as part:
-            part.write(hashlib.sha256(cubin).digest() + cubin)
-        os.replace(part.name, cached)
+        cached.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with tempfile.TemporaryDirectory(".part", dir=cached.parent) as drafts:
+            draft = Path(drafts, cached.name)
+            # A checksum leads the file, so that a damaged one is rebuilt and never loaded.
+            draft.write_bytes(hashlib.sha256(cubin).digest() + cubin)
+            draft.replace(cached)
     except OSError as error:
         warnings.warn(
-            f"kernels are compiled at every start, because {folder} cannot be written "
+            f"kernels are compiled at every start, because {cached.parent} cannot be written "
             f"({error.strerror}); set EPMOE_CACHE_DIR",
-            stacklevel=2,
+            stacklevel=1,
+        )
+
+
+def _cached_cubin(source: KernelSource, arch: str) -> bytes:
+    cached = cache_folder() / f"{source.path.stem}-{_cache_key(source, arch)}.cubin"
+    with suppress(OSError):
+        stored = cached.read_bytes()
+        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
+            return stored[32:]
+    cubin = _run_nvrtc(source, arch, "CUBIN")
+    _store(cached, cubin)
+    return cubin
+
+
+def compile_cubin(source: KernelSource, arch: str) -> bytes:
+    """Machine code for an `arch` such as "sm_90a", from the cache where it is there."""
+    cubin = _cached_cubin(source, arch)
+    if (spilled := stack_bytes(cubin)) > MAX_STACK_BYTES:
+        raise ConfigError(
+            f"NVRTC {_compiler_version()} makes the kernel {source.entry} spill {spilled} bytes "
+            f"a thread on {arch}, above the limit of {MAX_STACK_BYTES}, so it would run many "
+            "times slower; install a build of torch for CUDA 12.8 or later, which brings its NVRTC"
         )
     return cubin

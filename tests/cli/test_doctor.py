@@ -10,6 +10,7 @@ import pytest
 import torch
 from harness import NO_GPU
 from harness.pools import rank_environment
+from jit.test_kernels_compile import hoarding_source
 
 from cli.test_command import ranks_of
 from epmoe import Error, Exchange
@@ -135,6 +136,15 @@ def test_the_compilers(monkeypatch):
     assert machine.check_nvrtc("sm_999").status == "FAIL"
     monkeypatch.setenv("CC", "no-such-compiler")
     assert "no-such-compiler" in machine.check_triton().detail
+
+
+def test_a_compiler_that_spills(tmp_path, monkeypatch):
+    pytest.importorskip("cuda.bindings")
+    monkeypatch.setenv("EPMOE_CACHE_DIR", str(tmp_path))
+    sources = [hoarding_source(tmp_path, 200)]
+    monkeypatch.setattr(machine.experts, "example_sources", lambda arch: sources)
+    finding = machine.check_nvrtc("sm_90a")
+    assert finding.status == "FAIL" and "spill" in finding.detail and "12.8" in finding.remedy
 
 
 def test_a_cache_that_cannot_be_written(tmp_path, monkeypatch):

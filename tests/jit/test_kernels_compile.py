@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib
 import re
+import resource
 import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ import torch
 
 import epmoe
 from epmoe import jit
+from epmoe.jit import compiler
 from epmoe.jit.compiler import INCLUDE
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed on Linux only")
@@ -40,6 +42,7 @@ def test_no_kernel_is_left_out():
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_every_kernel_compiles(arch):
+    """And none spills, or it would be refused."""
     sources = all_sources(arch)
     with ThreadPoolExecutor(4) as pool:
         cubins = list(pool.map(lambda source: jit.compile_cubin(source, arch), sources))
@@ -47,6 +50,61 @@ def test_every_kernel_compiles(arch):
     for source, cubin in zip(sources, cubins, strict=True):
         assert cubin.startswith(b"\x7fELF")
         assert b".text." + source.entry.encode() in cubin
+
+
+def hoarding_source(folder, values):
+    """A kernel that keeps so many values in a thread's 64 registers."""
+    (path := folder / "hoard.cu").write_text("""
+extern "C" __global__ void __launch_bounds__(1024, 1) hoard(volatile float* x) {
+  float kept[JIT_VALUES];
+#pragma unroll
+  for (int i = 0; i < JIT_VALUES; ++i) kept[i] = *x;
+#pragma unroll
+  for (int i = JIT_VALUES; i--;) *x = kept[i];
+}""")
+    return jit.KernelSource(path, "hoard", {"VALUES": values, "SCALED": True})
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("EPMOE_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_a_kernel_that_spills_is_refused(arch, tmp_path, cache):
+    assert 0 < compiler.stack_bytes(jit.compile_cubin(hoarding_source(tmp_path, 72), arch)) < 100
+    for _ in ("compiled", "cached"):
+        with pytest.raises(epmoe.ConfigError, match=r"hoard spill 5\d\d bytes.*CUDA 12.8 or later"):
+            jit.compile_cubin(hoarding_source(tmp_path, 200), arch)
+        assert len(list(cache.iterdir())) == 2
+
+
+def test_a_damaged_cache_is_mended(tmp_path, cache):
+    source = hoarding_source(tmp_path, 4)
+    cubin = jit.compile_cubin(source, "sm_80")
+    (path,) = cache.iterdir()
+    sound = path.read_bytes()
+    for damaged in (b"", sound[:-1], sound[:-1] + b"?"):
+        path.write_bytes(damaged)
+        assert jit.compile_cubin(source, "sm_80") == cubin and path.read_bytes() == sound
+
+
+def test_a_full_cache_warns_and_keeps_no_scraps(tmp_path, cache):
+    source, limits = hoarding_source(tmp_path, 4), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        with pytest.warns(UserWarning, match="set EPMOE_CACHE_DIR"):
+            assert jit.compile_cubin(source, "sm_80").startswith(b"\x7fELF")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(cache.iterdir())
+
+
+def test_the_cache_folder_follows_a_tilde(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    monkeypatch.setenv("EPMOE_CACHE_DIR", "~/kernels")
+    assert jit.cache_folder() == Path("/home/me/kernels")
 
 
 def included_text(path, seen):

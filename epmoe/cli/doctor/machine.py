@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from epmoe import Error, jit, routing
+from epmoe import Error, experts, jit, routing
 from epmoe.cli import mps
 from epmoe.cli.doctor.finding import Finding, brief
 from epmoe.jit import cache_folder
@@ -123,6 +123,12 @@ def check_nvrtc(arch: str) -> Finding:
     except Error as error:
         remedy = f"{_CUDA_TORCH} that supports {arch}; it brings NVRTC and cuda-bindings"
         return Finding("FAIL", "NVRTC", brief(error), remedy)
+    try:
+        for source in experts.example_sources(arch):
+            if source.constants.get("SCALED"):  # the FP8 experts need the most registers
+                jit.compile_cubin(source, arch)
+    except Error as error:
+        return Finding("FAIL", "NVRTC", *brief(error).split("; ", 1))
     from cuda.bindings import nvrtc
 
     _, major, minor = nvrtc.nvrtcVersion()
