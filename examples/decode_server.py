@@ -1,6 +1,6 @@
 """The decode loop of a server, on a toy model with random weights.
 
-    torchrun --nproc-per-node 4 examples/decode_server.py
+    torchrun --nproc-per-node 4 --max-restarts 3 examples/decode_server.py
 
 It takes a GPU for each rank, or runs on the CPU where there is none.
 """
@@ -112,12 +112,20 @@ def serve(scheduler, device, timeout=60.0, attempts=3):
     raise SystemExit(f"the exchange failed {attempts} times")
 
 
+def join(device):
+    """torchrun's store outlives a restart, and holds the addresses of the ranks that have ended."""
+    store, rank, world_size = next(dist.rendezvous("env://"))
+    store = dist.PrefixStore(f"start-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+
+
 def main():
     device = torch.device("cpu")
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    join(device)
     rank = dist.get_rank()
     scheduler = Scheduler((torch.randn(CONFIG.hidden), 3 + i) for i in range(2 * rank))
     restarts = serve(scheduler, device)

@@ -57,13 +57,38 @@ def test_requests_survive_a_stalled_rank(ranks, device):
     ranks.run(serve_with_a_stall, 2.0, device=device, fresh=True)
 
 
-def test_the_example_runs_under_torchrun():
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", str(EXAMPLE)]
+# Rank 1 is killed in its first step. Stale keys break only some restarts, so one is looked for.
+MORTAL = f"""
+import os, runpy, signal, torch, epmoe
+
+def check(exchange, original=epmoe.Exchange.check):
+    store = torch.distributed.group.WORLD.get_group_store()
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] != "0":
+        assert not store.check(["stale"])
+    elif exchange.rank == 1:
+        store.add("stale", 1)
+        os.kill(os.getpid(), signal.SIGKILL)
+    original(exchange)
+
+epmoe.Exchange.check = check
+runpy.run_path({str(EXAMPLE)!r}, run_name="__main__")
+"""
+
+
+def test_the_example_restarts_under_torchrun(tmp_path):
+    (script := tmp_path / "mortal.py").write_text(MORTAL)
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--max-restarts=1",
+    ]
+    command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", str(script)]
     environment = rank_environment() | {"CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    assert sorted(done.stdout.splitlines()) == [
+    assert done.returncode == 0 and "exitcode: -9" in done.stderr, done.stderr
+    assert sorted(done.stdout.splitlines()[-2:]) == [
         "rank 0: 0 requests, 0 restarts",
         "rank 1: 2 requests, 0 restarts",
     ]
