@@ -7,6 +7,7 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from multiprocessing.connection import wait
 from pathlib import Path
 
 from epmoe import ConfigError
@@ -16,6 +17,16 @@ PIPES = "CUDA_MPS_PIPE_DIRECTORY"
 _SHARE = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _PATIENCE = 30  # seconds
+# A shell keeps the daemon until its own input ends, which happens however the command ends.
+# The control's output goes to a file, because the daemon would hold a pipe open.
+_KEEPER = f"""
+log="${PIPES}/control.out"
+{CONTROL} -d </dev/null >>"$log" 2>&1
+(echo $?)
+read line
+echo quit | {CONTROL} >>"$log" 2>&1
+rm -rf "${PIPES}"
+"""
 
 
 def is_installed() -> bool:
@@ -29,9 +40,13 @@ def is_running() -> bool:
     if not is_installed():  # a container may be given the pipes alone
         return True
     # A daemon that was killed leaves its pipes behind.
-    answer = subprocess.run(
-        [CONTROL], input=b"get_default_active_thread_percentage\n", capture_output=True
-    )
+    request = b"get_default_active_thread_percentage\n"
+    try:
+        answer = subprocess.run([CONTROL], input=request, capture_output=True, timeout=_PATIENCE)
+    except subprocess.TimeoutExpired:
+        raise ConfigError(
+            f"the MPS daemon gave no answer in {_PATIENCE} s; restart it, or change {PIPES}"
+        ) from None
     return answer.stdout[:1].isdigit()
 
 
@@ -56,29 +71,24 @@ def private_daemon() -> Iterator[dict[str, str]]:
         raise ConfigError(f"mps=true needs {CONTROL}, which is not on PATH")
     with tempfile.TemporaryDirectory(prefix="epmoe-mps-", ignore_cleanup_errors=True) as folder:
         variables = {PIPES: folder, "CUDA_MPS_LOG_DIRECTORY": folder}
-        output = Path(folder, "control.out")
-
-        def control(*options: str, request: bytes = b"") -> int:
-            # A file, because the daemon would hold a pipe open; a session, to be spared Ctrl-C.
-            with output.open("ab") as file:
-                return subprocess.run(
-                    [CONTROL, *options],
-                    input=request,
-                    stdout=file,
-                    stderr=file,
-                    env=os.environ | variables,
-                    start_new_session=True,
-                    timeout=_PATIENCE,
-                ).returncode
-
+        keeper = subprocess.Popen(
+            _KEEPER,
+            shell=True,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | variables,
+            start_new_session=True,  # to be spared Ctrl-C
+        )
+        assert keeper.stdout is not None
         try:
-            if control("-d"):
-                cause = output.read_text(errors="replace").strip()
+            if not wait([keeper.stdout.fileno()], _PATIENCE) or keeper.stdout.readline() != b"0\n":
+                cause = Path(folder, "control.out").read_text(errors="replace").strip()
                 raise ConfigError(f"the MPS daemon did not start ({cause}); try mps=false")
             yield variables | _renumbered_gpus()
         finally:
             try:
-                control(request=b"quit\n")
+                keeper.communicate(timeout=_PATIENCE)
             except subprocess.TimeoutExpired:
                 warnings.warn("the MPS daemon will quit when its last client has", stacklevel=1)
 
