@@ -22,13 +22,13 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from epmoe import ConfigError
-from epmoe.cli.files import user_path
+from epmoe.cli.files import literal, user_path
 from epmoe.cli.models import read_model
 from epmoe.cli.settings import CONFIGS, Model, one_of
 
 Settings = TypeVar("Settings")
 _YAML = (".yaml", ".yml")
-_MODEL_FIELDS = [field.name for field in dataclasses.fields(Model)]
+MODEL_FIELDS = [field.name for field in dataclasses.fields(Model)]
 
 
 def config_files(group: str, folder: Path | None = None) -> dict[str, Path]:
@@ -54,7 +54,9 @@ def model_names() -> list[str]:
 
 
 def load_model(name: str) -> Model:
-    return _typed(Model, read_model(find_config("model", name)))
+    fields = read_model(path := find_config("model", name))
+    with hydra_errors(path):
+        return _typed(Model, fields)
 
 
 def argument_parser(command: str) -> argparse.ArgumentParser:
@@ -146,7 +148,7 @@ class Composer(Generic[Settings]):
             yield
         except ConfigError as error:
             path = self._model_file(overrides)
-            files = dict.fromkeys(_MODEL_FIELDS, path)
+            files = dict.fromkeys(MODEL_FIELDS, path)
             files |= {o.key.removeprefix("model."): o.file for o in overrides if o.key != "model"}
             key = next((word for word in re.findall(r"\w+", str(error)) if word in files), None)
             if key is None or (file := files[key]) is None or file.is_relative_to(CONFIGS):
@@ -165,24 +167,29 @@ class Composer(Generic[Settings]):
     def _for_hydra(self, override: Override) -> str:
         if override.key not in self.text_keys or override.value == "null" or override.is_quoted:
             return str(override)
-        literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", override.value)  # not an interpolation
-        return f"{override.key}={quoted(literal)}"
+        return f"{override.key}={quoted(literal(override.value))}"
 
 
 @contextmanager
 def hydra_errors(file: Path | None = None) -> Iterator[None]:
     try:
         yield
-    except (HydraException, ValueError, OmegaConfBaseException, yaml.YAMLError) as error:
+    except (
+        HydraException,
+        ValueError,
+        OverflowError,
+        OmegaConfBaseException,
+        yaml.YAMLError,
+    ) as error:
         raise ConfigError(_from(file, _in_one_line(error))) from None
 
 
 def _checked_model(path: Path) -> dict[str, Any]:
     fields = read_model(path)
     for key in fields:
-        _check_key(str(key), _MODEL_FIELDS, path)
+        _check_key(str(key), MODEL_FIELDS, path)
     with hydra_errors(path):
-        return dataclasses.asdict(_typed(Model, fields))
+        return dict(literal(dataclasses.asdict(_typed(Model, fields))))
 
 
 def _typed(schema: type[Settings], config: Any) -> Settings:

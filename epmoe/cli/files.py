@@ -3,6 +3,9 @@
 import codecs
 import json
 import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +24,8 @@ _MARKS = (
 
 def user_path(name: str | os.PathLike[str]) -> Path:
     """No shell expands the ~ of `key=~/file`. Path.expanduser raises for an unknown user."""
+    if "\0" in os.fspath(name):
+        raise ConfigError(f"a path cannot hold a NUL, got {os.fspath(name)!r}")
     return Path(os.path.expanduser(name))
 
 
@@ -43,31 +48,61 @@ def read_text(path: str | os.PathLike[str]) -> str:
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
+@contextmanager
+def _parsing(path: str | os.PathLike[str], language: str) -> Iterator[None]:
     try:
-        content = json.loads(read_text(path))
+        yield
+    except ConfigError:
+        raise
     except json.JSONDecodeError as error:
         raise ConfigError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{path}{line}: not valid YAML: {error.problem}") from None
+    except Exception as error:  # a value that cannot be built gives any of Python's own errors
+        cause = str(error).partition("\n")[0]
+        raise ConfigError(f"{path}: not valid {language}: {cause}") from None
+
+
+def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
+    with _parsing(path, "JSON"):
+        content = json.loads(read_text(path))
     if not isinstance(content, dict):
         raise ConfigError(f"{path} must hold a JSON object, got {type(content).__name__}")
     return content
 
 
-def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """As Hydra reads it: 1e3 is a number, and a repeated key is an error."""
-    from omegaconf import OmegaConf  # here, because ranks import this module too
-    from omegaconf.errors import OmegaConfBaseException
+def _mapping_text(path: str | os.PathLike[str]) -> str:
+    if not isinstance(yaml.compose(text := read_text(path)), yaml.MappingNode):
+        raise ConfigError(f"{path} must hold lines of the form `key: value`")
+    return text
 
-    text = read_text(path)
-    try:
-        if not isinstance(yaml.compose(text), yaml.MappingNode):
-            raise ConfigError(f"{path} must hold lines of the form `key: value`")
-        content: Any = OmegaConf.to_container(OmegaConf.create(text))
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{path}{line}: not valid YAML: {error.problem}") from None
-    except (yaml.YAMLError, OmegaConfBaseException) as error:
-        raise ConfigError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
+
+def read_saved_config(path: Path) -> dict[str, Any]:
+    """A run's config.yaml, whose text is only text."""
+    with _parsing(path, "YAML"):
+        # Through JSON, so that a file edited by hand gives nothing but plain values.
+        return dict(json.loads(json.dumps(yaml.safe_load(_mapping_text(path)), default=str)))
+
+
+def literal(value: Any) -> Any:
+    """With its text escaped, so that Hydra takes none of it for an interpolation."""
+    if isinstance(value, dict):
+        return {key: literal(item) for key, item in value.items()}
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """As Hydra reads it: 1e3 is a number, and a repeated key is an error.
+
+    A run's own config.yaml gives the settings that repeat the run in a new folder.
+    """
+    from omegaconf import OmegaConf  # here, because ranks import this module too
+
+    if path.name == "config.yaml" and os.path.exists(path.with_name("run.json")):
+        return {key: literal(v) for key, v in read_saved_config(path).items() if key != "output"}
+    with _parsing(path, "YAML"):
+        content: Any = OmegaConf.to_container(OmegaConf.create(_mapping_text(path)))
     return content
 
 

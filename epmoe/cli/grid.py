@@ -11,6 +11,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from epmoe import ConfigError
 from epmoe.cli.compose import (
+    MODEL_FIELDS,
     Composer,
     Override,
     config_files,
@@ -87,6 +88,11 @@ def _values(composer: Composer[Any], override: Override) -> list[Override]:
 def _read_experiment(path: Path) -> Iterator[Override]:
     content = read_yaml(path)
     defaults = content.pop("defaults", None) or []
+    model = content.get("model")
+    is_whole = isinstance(model, dict) and set(model) == set(MODEL_FIELDS)
+    if is_whole and not defaults and path.suffix != ".json":
+        # As a run saves it. Taken field by field, it would undo the command line's model=.
+        content["model"] = str(path)
     for entry in defaults if isinstance(defaults, list) else [defaults]:
         if isinstance(entry, dict) and list(entry) == ["override /model"]:
             yield Override("model", quoted(str(entry["override /model"])), path)

@@ -5,15 +5,18 @@ from types import SimpleNamespace
 from typing import Any
 
 from epmoe import ConfigError
-from epmoe.cli.files import read_json, read_yaml
+from epmoe.cli.files import literal, read_json, read_yaml
 from epmoe.layer.checkpoint import ModelConfig, describe
 
 
 def read_model(path: Path) -> dict[str, Any]:
     """The fields of a `Model`, whose types are not yet checked."""
     if path.suffix.lower() == ".json":
-        return _from_hugging_face(path)
-    return {"name": path.stem} | read_yaml(path)
+        return dict(literal(_from_hugging_face(path)))
+    content = read_yaml(path)
+    if isinstance(content.get("model"), dict):  # the settings of a run
+        content = content["model"]
+    return {"name": literal(path.stem)} | content
 
 
 def _name(path: Path) -> str:

@@ -70,6 +70,8 @@ def _damage(about: dict[str, str], ids: Tensor, layers: Tensor, lengths: Tensor)
         return f"ids must be uint8 or int16 [layers, tokens, K], got {ids.dtype} {list(ids.shape)}"
     if about.get("ids_sha256") != _digest(ids):
         return "ids do not match their checksum"
+    if {layers.dtype, lengths.dtype} != {torch.int32} or layers.unique().numel() < layers.numel():
+        return "layers and prompt_tokens must be int32, and no layer may come twice"
     if layers.shape != ids.shape[:1] or lengths.dim() != 1 or int(lengths.sum()) != ids.shape[1]:
         return f"layers and prompt_tokens do not fit ids of shape {list(ids.shape)}"
     if not 0 <= int(ids.min()) <= int(ids.max()) < int(experts):

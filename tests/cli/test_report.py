@@ -12,8 +12,12 @@ import pytest
 from harness.pools import rank_environment
 
 from epmoe.cli import main as cli
+from epmoe.cli.compose import compose
+from epmoe.cli.folder import RunFolder
+from epmoe.cli.generate import GenerateSettings
 from epmoe.cli.report import fields
 from epmoe.cli.report.results import read_results
+from epmoe.cli.run import RunSettings
 from epmoe.errors import ConfigError
 
 pytest.importorskip("matplotlib")
@@ -211,6 +215,23 @@ def test_a_damaged_file_is_named_in_one_line(tmp_path, capsys, file, content, ca
     (line,) = capsys.readouterr().err.splitlines()
     assert f"{folder}/{file}" in line and cause in line
     assert not (tmp_path / "page").exists()
+
+
+def test_saved_settings_are_shown_as_they_were_typed(run, tmp_path):
+    names = ["1e3", "${"]
+    for name in names:
+        settings = compose("run", RunSettings, [f"model.name={name}", f"output={tmp_path / name}"])
+        RunFolder.create("run", settings).record(run)
+    sources = read_results([str(tmp_path / name) for name in names]).runs
+    assert [source.overrides for source in sources] == [[f"model={name}"] for name in names]
+
+
+def test_generated_text_beside_the_results_is_left_out(tmp_path, capsys):
+    keys = ["checkpoint=a", "prompt=b", f"output={tmp_path}/text"]
+    RunFolder.create("generate", compose("generate", GenerateSettings, keys)).record({"text": "b"})
+    store(tmp_path / "bench", CELL)
+    assert "A GPU" in report(tmp_path / "page", tmp_path).text
+    assert f"{tmp_path}/text: a report does not show" in capsys.readouterr().err
 
 
 def test_every_field_that_is_read_refuses_a_value_of_another_kind(run):

@@ -19,6 +19,7 @@ from cli.test_command import EPMOE, LINUX, SMALL, finish, ranks_of, record_in, s
 from epmoe.cli import main as cli
 from epmoe.cli.bench.settings import BenchSettings
 from epmoe.cli.compose import Composer, compose, config_files, load_model
+from epmoe.cli.folder import RunFolder
 from epmoe.cli.grid import make_grid
 from epmoe.cli.run import RunSettings, make_plan
 
@@ -150,6 +151,19 @@ def test_users_files_as_people_save_them(tmp_path, encoding, newline):
         assert compose("run", RunSettings, [f"model={tmp_path / location}"]).model == expected
 
 
+@pytest.mark.parametrize("name", ["1e3", "it's ${好} \\${"])
+@pytest.mark.parametrize(("command", "schema"), [("run", RunSettings), ("bench", BenchSettings)])
+def test_a_saved_config_repeats_its_run(tmp_path, name, command, schema):
+    write(shape := tmp_path / f"{name}.yaml", MODEL.replace("name: 专家", "scale: 1e-5"))
+    first = compose(command, schema, [f"model={shape}", "seed=3", f"output={tmp_path / name}"])
+    saved = RunFolder.create(command, first).path / "config.yaml"
+    assert first.model.name == name
+    again = cells_of(f"experiment={saved}", command=command)
+    assert again == [dataclasses.replace(first, output=None)]
+    (other,) = cells_of(f"experiment={saved}", "model=olmoe", command=command)
+    assert (other.seed, other.model) == (3, load_model("olmoe"))
+
+
 @pytest.mark.parametrize(
     ("arguments", "content", "message"),
     [
@@ -176,6 +190,11 @@ def test_users_files_as_people_save_them(tmp_path, encoding, newline):
         ("experiment=x.yaml", "seed: 1\n\ttokens: 2", "x.yaml, line 2: not valid YAML"),
         ("experiment=x.yaml", "seed: 1\nseed: 2", "x.yaml, line 2: not valid YAML"),
         ("experiment=x.yaml", "", "x.yaml must hold lines"),
+        ("experiment=x.yaml", "seed: !!bool x", "x.yaml: not valid YAML"),
+        ("experiment=x.yaml", "seed: &a [*a]", "x.yaml: not valid YAML"),
+        ("experiment=x.yaml", 'output: "a\\0b"', "a path cannot hold a NUL"),
+        pytest.param("model=x.yaml", f"{MODEL}scale: {10**400}", "x.yaml: int too", id="huge"),
+        pytest.param("model=x.json", "[" * 100_000, "x.json: not valid JSON", id="deep"),
         ("model=x.yaml", MODEL.replace("top_k", "topk"), "x.yaml: there is no key 'topk'"),
         ("model=x.yaml", MODEL.replace("64", "100"), "x.yaml: hidden must be a multiple of 8"),
         ("model=x.yaml", MODEL.replace("top_k: 2", ""), "x.yaml: top_k"),

@@ -127,6 +127,7 @@ def with_fields(path, **changes):
         (lambda path: with_metadata(path, num_experts="many"), "num_experts must be"),
         (lambda path: with_fields(path, num_experts=3), "ids run from 0 to 3, with 3 experts"),
         (lambda path: with_fields(path, layers=[1]), "do not fit ids"),
+        (lambda path: with_fields(path, layers=[1, 1]), "no layer may come twice"),
         (lambda path: with_fields(path, ids=SMALL.ids * 0), "the same expert twice"),
     ],
 )

@@ -36,6 +36,7 @@ def _parse(arguments: list[str]) -> tuple[list[str], str | None]:
 def main(arguments: list[str]) -> int:
     folders, output = _parse(arguments)
     results = read_results(folders)
+    os.environ.pop("MPLBACKEND", None)  # unused here, and a notebook's stops matplotlib's import
     try:
         from epmoe.cli.report.page import render
     except ModuleNotFoundError as error:
@@ -45,7 +46,7 @@ def main(arguments: list[str]) -> int:
         folder = new_folder("report", output)
         for name, content in files.items():
             (folder / name).write_bytes(content)
-    for name, cause in results.unfinished:
+    for name, cause in results.unfinished + results.left_out:
         print(f"epmoe: {name}: {cause}", file=sys.stderr)
     print(folder / "index.html")
     return 0

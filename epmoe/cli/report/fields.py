@@ -144,7 +144,8 @@ def result(record: Any, where: str) -> Record:
 def about(record: Record, where: str) -> Record:
     """run.json."""
     _check_format(record, where)
-    return _check(record, {"started": _TEXT, "versions": _named(_TEXT)}, where)
+    kinds = {"command": _optional(_TEXT), "started": _TEXT, "versions": _named(_TEXT)}
+    return _check(record, kinds, where)
 
 
 def sweep_cells(record: Record, where: str) -> list[Record]:

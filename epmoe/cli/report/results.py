@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from epmoe import ConfigError
-from epmoe.cli.files import read_json, read_text, read_yaml, user_path
+from epmoe.cli.files import read_json, read_saved_config, read_text, user_path
 from epmoe.cli.report import fields
 from epmoe.cli.report.fields import Record
 
@@ -50,6 +50,7 @@ class Results:
     runs: list[Source] = field(default_factory=list)
     benches: list[Source] = field(default_factory=list)
     unfinished: list[tuple[str, str]] = field(default_factory=list)  # name, cause
+    left_out: list[tuple[str, str]] = field(default_factory=list)
 
     @property
     def sources(self) -> list[Source]:
@@ -138,7 +139,7 @@ class _Reader:
 
     def _is_new(self, path: Path) -> bool:
         count = len(self._seen)
-        self._seen.add(path.resolve())
+        self._seen.add(Path(os.path.realpath(path)))
         return len(self._seen) > count
 
     def _cells(self, folder: Path) -> list[Record]:
@@ -152,8 +153,11 @@ class _Reader:
         if folder is not None:
             if (folder / ABOUT).exists():
                 about = fields.about(read_json(folder / ABOUT), str(folder / ABOUT))
+                if about["command"] == "generate":
+                    self.results.left_out.append((name, "a report does not show generated text"))
+                    return
             if (folder / "config.yaml").exists():
-                settings = dict(_flat(read_yaml(folder / "config.yaml")))
+                settings = dict(_flat(read_saved_config(folder / "config.yaml")))
             sweep, own = folder.resolve().parent, folder.resolve().name
             cell = next((cell for cell in self._cells(sweep) if cell["folder"] == own), None)
         records = _read_records(path) if os.path.lexists(path) else []
@@ -173,7 +177,7 @@ def read_results(arguments: Sequence[str]) -> Results:
         reader.read(argument)
     results = reader.results
     if not results.sources:
-        name, cause = results.unfinished[0] if results.unfinished else (arguments[0], "no cells")
+        name, cause = [*results.unfinished, *results.left_out, (arguments[0], "no cells")][0]
         raise ConfigError(f"there are no results to show; {name}: {cause}")
     for sources in (results.runs, results.benches):
         if len({source.sweep for source in sources}) > 1 or not all(s.sweep for s in sources):
