@@ -1,5 +1,6 @@
 """How a failure reaches the user: once, briefly, and with an exit status."""
 
+import io
 import os
 import signal
 import sys
@@ -74,10 +75,25 @@ def _report(error: Exception, tell: Callable[[str], None] | None) -> int:
     return 2 if is_config else 1
 
 
+def _flush() -> None:
+    try:
+        print(end="", flush=True)
+    except OSError:  # Python would try again at exit, and complain
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
+
+
 def exit_status(job: Callable[[], int], tell: Callable[[str], None] | None = None) -> int:
     """Run a process's job. An error that it reports is also given to `tell`."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     with stopping_on_signals():
         try:
-            return job()
-        except (Error, torch.OutOfMemoryError) as error:
+            try:
+                return job()
+            finally:
+                _flush()
+        except BrokenPipeError:  # the reader has seen enough, as in `epmoe run | head`
+            return 128 + signal.SIGPIPE
+        except (Error, OSError, torch.OutOfMemoryError) as error:
             return _report(error, tell)

@@ -16,8 +16,9 @@ from typing import Any
 import yaml
 
 from epmoe import ConfigError
-from epmoe.cli.files import user_path
+from epmoe.cli.files import read_text, user_path
 from epmoe.cli.settings import Common
+from epmoe.cli.torchrun import may_restart
 
 FORMAT = 1
 
@@ -60,6 +61,13 @@ def new_folder(command: str, output: str | None) -> Path:
     return path
 
 
+def _is_unfinished(output: str, config: str) -> bool:
+    """Whether a start with these settings made the folder, and stored no result."""
+    folder = user_path(output)
+    names = {path.name for path in folder.glob("*")}
+    return names == {"run.json", "config.yaml"} and read_text(folder / "config.yaml") == config
+
+
 @dataclass(frozen=True)
 class RunFolder:
     """`path` is None on a process that torchrun started, unless it is rank 0."""
@@ -79,8 +87,12 @@ class RunFolder:
         }
         config = yaml.safe_dump(dataclasses.asdict(settings), sort_keys=False)
         with writing():
+            if may_restart() and settings.output and _is_unfinished(settings.output, config):
+                return cls(user_path(settings.output))
             path = new_folder(command, settings.output)
-            (path / "run.json").write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
+            # "x", in case another command has found the same folder empty.
+            with (path / "run.json").open("x", encoding="utf-8") as file:
+                file.write(json.dumps(about, indent=2) + "\n")
             (path / "config.yaml").write_text(config, encoding="utf-8")
         return cls(path)
 
@@ -93,4 +105,5 @@ class RunFolder:
     def records(self) -> list[dict[str, Any]]:
         assert self.path is not None
         path = self.path / "results.jsonl"
-        return list(map(json.loads, path.read_bytes().splitlines())) if path.exists() else []
+        lines = path.read_bytes().split(b"\n") if path.exists() else []
+        return list(map(json.loads, lines[:-1]))  # a full disk leaves the last one unfinished

@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 
-from epmoe import ConfigError
+from epmoe import ConfigError, PeerError
 from epmoe.checks import whole_number
 from epmoe.cli.folder import RunFolder
-from epmoe.cli.launch import check_launch, launch, torchrun_world_size
+from epmoe.cli.launch import check_launch, launch
 from epmoe.cli.ranks import Rank
 from epmoe.cli.settings import DTYPES, Common, one_of
+from epmoe.cli.torchrun import torchrun_world_size
 from epmoe.config import MAX_TOKENS
 from epmoe.experts import kernel_name
 
@@ -68,7 +69,9 @@ def main(arguments: list[str]) -> int:
 def _reading(settings: GenerateSettings) -> Iterator[str]:
     try:
         yield os.path.expanduser(str(settings.checkpoint))
-    except (OSError, ValueError) as error:
+    except (PeerError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # transformers has no base class for a bad checkpoint
         cause = str(error).strip().partition("\n")[0]
         raise ConfigError(f"checkpoint={settings.checkpoint}: {cause}") from None
 
@@ -137,9 +140,12 @@ def _generate(rank: Rank, settings: GenerateSettings, folder: RunFolder) -> int:
             checkpoint, trust_remote_code=False
         )
         prompt = _encode(tokenizer, settings).to(rank.device)
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            checkpoint, trust_remote_code=False, **options
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            checkpoint, trust_remote_code=False, output_loading_info=True, **options
         )
+        model, loading = loaded
+        if missing := sorted(loading["missing_keys"]):  # transformers would fill them at random
+            raise ConfigError(f"it has no tensor {missing[0]}")
 
     sampling = {"temperature": settings.temperature} if settings.temperature else {}
     torch.manual_seed(settings.seed)  # alike on all ranks, which must draw the same tokens

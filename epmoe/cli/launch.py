@@ -1,6 +1,5 @@
 """Run a function on several ranks: those of the torchrun around us, or ranks started here."""
 
-import os
 import signal
 import sys
 from collections.abc import Callable
@@ -11,16 +10,12 @@ from typing import Any
 from epmoe import ConfigError
 from epmoe.checks import whole_number
 from epmoe.cli.failure import Ending, exit_status
-from epmoe.cli.processes import Processes, start_ranks
+from epmoe.cli.processes import Processes, end_with_parent, start_ranks
 from epmoe.cli.ranks import join
 from epmoe.cli.settings import Common
+from epmoe.cli.torchrun import is_torchrun_itself, torchrun_world_size
 
 MAX_LOCAL_RANKS = 64
-
-
-def torchrun_world_size() -> int | None:
-    """The number of ranks, if torchrun started this process."""
-    return int(os.environ["WORLD_SIZE"]) if "LOCAL_WORLD_SIZE" in os.environ else None
 
 
 def check_launch(settings: Common, ranks: int) -> None:
@@ -59,6 +54,8 @@ def launch_job(
     """`launch`, with the cause of a failure."""
     check_launch(settings, ranks)
     if torchrun_world_size():
+        if is_torchrun_itself():
+            end_with_parent(settings)
         return Ending(_be_rank(function, arguments, settings))
     call = function, arguments, settings
     with start_ranks(

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from epmoe.cli.failure import exit_status
+from epmoe.cli.torchrun import check_variables
 
 # Each names a module of this package that has `main(arguments: list[str]) -> int`.
 COMMANDS = {
@@ -23,11 +24,16 @@ def usage() -> str:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    name, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    return exit_status(lambda: _run(*words))
+
+
+def _run(name: str, *rest: str) -> int:
     if name in ("-h", "--help"):
         print(usage())
         return 0
     if name not in COMMANDS:
         print(f"epmoe: there is no command {name!r}\n\n{usage()}", file=sys.stderr)
         return 2
-    return exit_status(lambda: importlib.import_module(f"epmoe.cli.{name}").main(rest))
+    check_variables()
+    return int(importlib.import_module(f"epmoe.cli.{name}").main(list(rest)))

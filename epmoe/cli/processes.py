@@ -24,14 +24,21 @@ import torch
 
 from epmoe.cli import mps
 from epmoe.cli.failure import STOP_SIGNALS, deferring_signals, stopping_on_signals
-from epmoe.cli.settings import Common
+from epmoe.cli.settings import LONGEST_WAIT, Common
 
 EXIT_SECONDS = 10
+_ORPHAN_SECONDS = 2  # for a rank with no kernel to wait for
+_PARENT = os.getppid()
 _LONGEST_TEMP_FOLDER = 70  # the server's socket lies in it, and a socket's path has 103 bytes
 
 
 def ranks_per_gpu(ranks: int, settings: Common) -> int:
     return -(-ranks // torch.cuda.device_count()) if settings.on_gpu else 0
+
+
+def _grace(settings: Common) -> float:
+    """How long a rank that is told to stop may take. The timeout ends a waiting kernel."""
+    return EXIT_SECONDS + min(settings.timeout, LONGEST_WAIT) * settings.on_gpu
 
 
 class Processes:
@@ -79,7 +86,7 @@ def start_ranks(
     so that import must not start CUDA.
     """
     call = pickle.dumps((function, arguments))  # multiprocessing's pickler would share tensors
-    grace = EXIT_SECONDS + settings.timeout * settings.on_gpu  # the timeout ends a waiting kernel
+    grace = _grace(settings)
     context = multiprocessing.get_context("forkserver")
     _start_server(preload or function.__module__)
     with ExitStack() as stack:
@@ -140,10 +147,27 @@ def _rank_main(pipe: Connection, grace: float) -> None:
 
 
 def _end_with_command(grace: float) -> None:
-    """A command that was killed cannot stop its ranks, so they stop themselves in the same way."""
     command = multiprocessing.parent_process()
     assert command is not None
     command.join()
+    _stop_orphan(grace)
+
+
+def end_with_parent(settings: Common) -> None:
+    """For a rank of torchrun's."""
+
+    def watch(grace: float) -> None:
+        while os.getppid() == _PARENT:
+            time.sleep(1)
+        _stop_orphan(grace)
+
+    threading.Thread(target=watch, args=(_grace(settings),), daemon=True).start()
+
+
+def _stop_orphan(grace: float) -> None:
+    """A command that was killed cannot stop its ranks, so they stop themselves in the same way."""
     os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(grace)
+    time.sleep(_ORPHAN_SECONDS)
+    if torch.cuda.is_initialized():
+        time.sleep(grace - _ORPHAN_SECONDS)
     os._exit(1)

@@ -11,11 +11,13 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from epmoe import ConfigError
-from epmoe.cli.settings import Common
+from epmoe import ConfigError, PeerError
+from epmoe.cli.settings import LONGEST_WAIT, Common
+from epmoe.cli.torchrun import fresh_store
 from epmoe.jit import under_mps
 
 Value = TypeVar("Value")
+_START_SECONDS = 120  # beyond the timeout: on another node, torch may still be loading
 
 
 @dataclass(frozen=True)
@@ -60,13 +62,27 @@ class Rank(Seat):
     def barrier(self) -> None:
         """Wait until every rank's device is idle."""
         self.synchronize()
-        dist.barrier(self.control)
+        with _meeting():
+            dist.barrier(self.control)
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's picklable value, on every rank."""
         values = [value] * self.world_size
-        dist.all_gather_object(values, value, self.control)
+        with _meeting():
+            dist.all_gather_object(values, value, self.control)
         return values
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
+
+
+@contextmanager
+def _meeting() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # all that Gloo raises
+        raise PeerError(f"another rank is gone: {_first_line(error)}") from None
 
 
 def _environment(seat: Seat, index: int, one_node: bool) -> dict[str, str]:
@@ -87,7 +103,7 @@ def _select(device: torch.device) -> None:
     try:
         torch.cuda.set_device(device)
     except RuntimeError as error:  # such as a driver that is older than torch's CUDA
-        cause = str(error).partition("\n")[0]
+        cause = _first_line(error)
         raise ConfigError(f"torch cannot use {device} (device=cpu needs no GPU): {cause}") from None
 
 
@@ -103,8 +119,19 @@ def join(settings: Common) -> Iterator[Rank]:
         os.environ.setdefault(name, value)
     if gpus:
         _select(seat.device)
-    dist.init_process_group(seat.backend, device_id=seat.device if seat.backend == "nccl" else None)
-    control = dist.group.WORLD if seat.backend == "gloo" else dist.new_group(backend="gloo")
+    store = fresh_store(_START_SECONDS + min(settings.timeout, LONGEST_WAIT))
+    store.set_timeout(dist.default_pg_timeout)
+    device_id = seat.device if seat.backend == "nccl" else None
+    try:
+        dist.init_process_group(
+            seat.backend, store=store, rank=index, world_size=world_size, device_id=device_id
+        )
+        control = dist.group.WORLD if seat.backend == "gloo" else dist.new_group(backend="gloo")
+    except RuntimeError as error:
+        raise ConfigError(
+            f"the ranks could not connect ({_first_line(error)}); "
+            "check GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME"
+        ) from None
     rank = Rank(seat.device, seat.shared_gpu, seat.backend, index, world_size, control)
     try:
         yield rank

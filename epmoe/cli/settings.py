@@ -16,6 +16,7 @@ _PACKAGE = Path(__file__).parents[1]
 # The wheel carries the folder inside the package; a checkout has it beside the package.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
+LONGEST_WAIT = 1e6  # seconds; the system counts some waits in 31 bits of milliseconds
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
 
 

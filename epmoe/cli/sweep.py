@@ -16,8 +16,8 @@ from epmoe.cli.failure import Ending
 from epmoe.cli.files import user_path
 from epmoe.cli.folder import FORMAT, RunFolder, new_folder, writing
 from epmoe.cli.grid import Grid, make_grid
-from epmoe.cli.launch import torchrun_world_size
 from epmoe.cli.progress import progress_bar, say
+from epmoe.cli.torchrun import torchrun_world_size
 
 # Does the work. Its second argument is the cell's label in a sweep, and otherwise None.
 Job = Callable[[RunFolder, str | None], Ending]

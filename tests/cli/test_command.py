@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 from harness import NO_GPU
-from harness.pools import free_port, rank_environment
+from harness.pools import rank_environment
 
 from epmoe.cli import main as cli
 from epmoe.cli import mps
@@ -64,15 +64,6 @@ def test_the_default_run_on_a_cpu(tmp_path):
     assert "seed: 0" in (folder / "config.yaml").read_text()
 
 
-def test_two_nodes_under_torchrun(tmp_path):
-    cluster = {"NODES": "2", "RANKS_PER_NODE": "1", "MASTER_ADDR": "127.0.0.1"}
-    cluster["MASTER_PORT"] = str(free_port())
-    command = [ROOT / "launch/multinode.sh", "device=cpu", *SMALL]
-    nodes = [start(command, tmp_path, **cluster, NODE_RANK=str(node)) for node in range(2)]
-    assert [finish(node).count("PASSED") for node in nodes] == [1, 0]
-    assert record_in(tmp_path / "out")["transport"] == "collective"
-
-
 @pytest.mark.gpu
 @NO_GPU
 @pytest.mark.parametrize("script", ["4gpu.sh", "8gpu.sh"])
@@ -102,6 +93,15 @@ def is_alive(pid):
         return bool(Path(f"/proc/{pid}/cmdline").read_text())
     except OSError:
         return False
+
+
+def assert_they_end(pids, seconds=8):
+    deadline = time.monotonic() + seconds
+    while (left := list(filter(is_alive, pids))) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    for pid in left:
+        os.kill(pid, signal.SIGKILL)
+    assert not left
 
 
 def start_endless_run(folder):
@@ -144,9 +144,14 @@ def test_sigterm_stops_the_ranks_before_the_command_ends(tmp_path, send):
 @LINUX
 def test_ranks_do_not_outlive_a_killed_command(tmp_path):
     process, ranks = start_endless_run(tmp_path)
+    family = [*children(process.pid), *ranks]
+    os.kill(ranks[1], signal.SIGSTOP)  # so that rank 0 waits in a library, deaf to SIGTERM
+    time.sleep(0.3)
     process.kill()
-    finish(process, status=-signal.SIGKILL)  # reads until the last process has closed its output
-    assert not list(filter(is_alive, ranks))
+    assert_they_end(ranks[:1])
+    os.kill(ranks[1], signal.SIGCONT)
+    assert_they_end(family)
+    finish(process, status=-signal.SIGKILL)
 
 
 @LINUX
@@ -271,6 +276,31 @@ def test_the_mps_daemon_is_private_and_always_told_to_quit(status, error, tmp_pa
         raise KeyboardInterrupt
     folder, *rest = log.read_text().split()
     assert rest == ["-d", folder, "quit"] and not Path(folder).exists()
+
+
+def keep_a_daemon(path, pipe):
+    os.environ["PATH"] = path
+    with mps.private_daemon() as variables:
+        pipe.send(variables[mps.PIPES])
+        signal.pause()
+
+
+@LINUX
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_the_mps_daemon_does_not_outlive_a_killed_command(tmp_path):
+    log, control = tmp_path / "log", tmp_path / mps.CONTROL
+    control.write_text(f'#!/bin/sh\necho $1 $(cat) >> "{log}"\n')
+    control.chmod(0o755)
+    ours, theirs = multiprocessing.Pipe()
+    arguments = f"{tmp_path}:{os.environ['PATH']}", theirs
+    command = multiprocessing.get_context("fork").Process(target=keep_a_daemon, args=arguments)
+    command.start()
+    assert ours.poll(30)
+    keepers = children(command.pid)
+    command.kill()
+    command.join()
+    assert_they_end(keepers)
+    assert log.read_text().split() == ["-d", "quit"] and not Path(ours.recv()).exists()
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ import torch
 import transformers
 from harness.pools import free_port, rank_environment
 from integrations.test_transformers import VOCABULARY, needs_registry, random_model, small_config
+from safetensors.torch import load_file, save_file
 
 from epmoe.cli.main import main
 
@@ -63,6 +65,19 @@ def test_one_rank_samples_a_reply(checkpoint, tmp_path):
     output, result = generate(checkpoint, tmp_path, [], *keys)
     assert result["text"] == continuation(f"<{PROMPT}>", do_sample=True, temperature=0.7)
     assert "no exchange" in output
+
+
+@pytest.mark.parametrize("damage", ["lacks a tensor", "is cut short"])
+def test_damaged_weights_are_refused(checkpoint, tmp_path, monkeypatch, damage):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    weights = shutil.copytree(checkpoint, tmp_path / "model") / "model.safetensors"
+    tensors = {name: t.clone() for name, t in load_file(weights).items() if "norm" not in name}
+    save_file(tensors, weights, {"format": "pt"})
+    if damage == "is cut short":
+        os.truncate(weights, 1000)
+    keys = [f"checkpoint={weights.parent}", "prompt=a", "ranks=1", "device=cpu"]
+    assert main(["generate", *keys, f"output={tmp_path}/out"]) == 2
+    assert not (tmp_path / "out/results.jsonl").exists()
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from epmoe.cli.folder import RunFolder
 from epmoe.cli.processes import ranks_per_gpu
 from epmoe.cli.progress import progress_bar, say
 from epmoe.cli.sweep import Job, run_command
+from epmoe.cli.torchrun import torchrun_world_size
 
 _ON_CPU = (
     "On the CPU the cells are scaled down (H and I by 32, large batches by 16) and have no targets."
@@ -79,7 +80,7 @@ def run(arguments: list[str]) -> int:
 
 
 def _prepare(settings: BenchSettings) -> tuple[BenchSettings, Job]:
-    if launch.torchrun_world_size():
+    if torchrun_world_size():
         raise ConfigError("bench starts its own ranks: run it without torchrun, and set ranks=")
     launch.check_launch(settings, 1)
     return settings, partial(_measure, settings, chosen_cells(settings))

@@ -11,8 +11,8 @@ from epmoe.checks import whole_number
 from epmoe.cli.doctor import machine
 from epmoe.cli.doctor.finding import Finding
 from epmoe.cli.doctor.trial import try_transports
-from epmoe.cli.launch import torchrun_world_size
 from epmoe.cli.settings import Common
+from epmoe.cli.torchrun import torchrun_world_size
 from epmoe.config import MAX_RANKS
 
 _MAX_TIMEOUT = 3600

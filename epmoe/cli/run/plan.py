@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from epmoe import ConfigError, MoEConfig, plan_placement, window_bytes
 from epmoe.checks import whole_number
-from epmoe.cli.launch import torchrun_world_size
 from epmoe.cli.run.routes import Routes, make_routes
 from epmoe.cli.settings import DTYPES, Common, Model, one_of
+from epmoe.cli.torchrun import torchrun_world_size
 from epmoe.config import MAX_HIDDEN, MAX_RANKS, MAX_TOKENS
 from epmoe.experts import ACTIVATIONS, TILE_ORDERS
 from epmoe.placement import map_experts

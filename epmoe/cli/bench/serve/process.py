@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from epmoe.cli import torchrun
 from epmoe.cli.bench.checking import WrongResult
 from epmoe.cli.bench.contest import OURS, describe
 from epmoe.cli.bench.serve.engine import Engine
@@ -36,7 +37,6 @@ _VARIABLES = {
     # Lets stock's Triton experts activate and quantise in one kernel.
     "VLLM_USE_DEEP_GEMM_E8M0": "0",
 }
-_LAUNCHER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
 class EngineFailure(Exception):
@@ -106,7 +106,7 @@ def _work(pipe: Connection, setup: Setup, seed: int, folder: Path, log: Path) ->
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     faulthandler.enable()
-    for name in _LAUNCHER:  # vLLM makes its own group
+    for name in torchrun.VARIABLES:  # vLLM makes its own group
         del os.environ[name]
     try:
         _answer(pipe, Engine(setup, seed, folder))
