@@ -137,7 +137,7 @@ def test_calls_and_exchanges_leave_nothing_behind(rank):
 
     with rank.exchange(config) as exchange:
         layer = model.layer(exchange)
-        layer(x)
+        model.assert_matches(layer(x), x)
         before = holdings()
         for _ in range(5):
             model.assert_matches(layer(x), x)
