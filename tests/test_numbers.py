@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from harness import on_ranks
-from layer.test_layer import Model, make_config, tokens
+from layer.test_layer import Model, draw, make_config, tokens
 
 import epmoe
 from epmoe import reference
@@ -64,3 +64,11 @@ def test_a_layer(rank):
         model.options = plain
         model.assert_matches(layer(x, rounds=KINDS[rank.index](4)), x)
         exchange.check()
+
+
+def test_a_compiled_layer():
+    config = make_config()
+    model, x = Model(config, "cpu"), draw(config, "cpu", 9, 12, config.hidden)
+    with epmoe.Exchange(config, device="cpu") as exchange:
+        layer = torch.compile(model.layer(exchange), fullgraph=True, backend="eager")
+        model.assert_matches(layer(x, rounds=np.int32(2)), x)

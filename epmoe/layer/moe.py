@@ -182,6 +182,8 @@ class MoELayer(nn.Module):
         """
         if torch.compiler.is_compiling():
             weights = None if weights is None else weights.detach()
+            if rounds is not None and hasattr(rounds, "dtype"):
+                rounds = rounds.item()  # type: ignore[attr-defined]  # NumPy's is traced as a tensor
             arguments = x.detach(), ids, weights, active, rounds
             return _layer_operator(*arguments, self._number, self._order)
         return self._serve(x, ids, weights, active, rounds)
