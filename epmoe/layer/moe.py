@@ -3,9 +3,11 @@
 import copy
 import itertools
 import os
+import pickle
 import weakref
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from contextlib import suppress
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
@@ -107,9 +109,13 @@ class MoELayer(nn.Module):
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return twin
 
-    def __reduce__(self) -> NoReturn:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        if self.exchange.world_size == 1 and self._device.type == "cpu":
+            with suppress(TypeError):  # of a window or a process group
+                pickle.dumps(self.exchange)
+                return super().__reduce_ex__(protocol)
         raise InputError(
-            "a MoELayer cannot be pickled, as its exchange belongs to this process: "
+            "this MoELayer cannot be pickled, as its exchange belongs to this process: "
             "save its state_dict(), or its parts"
         )
 

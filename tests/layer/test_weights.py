@@ -193,3 +193,14 @@ def test_a_copy_shares_the_exchange_and_a_pickle_is_refused(rank):
         parts = pickle.loads(pickle.dumps(dict(twin.named_children())))
         model.assert_matches(MoELayer(exchange, **parts)(x), x)
         exchange.check()
+
+
+def test_a_layer_with_no_group_and_no_window_pickles():
+    config = make_config()
+    model, x = Model(config, "cpu"), draw(config, "cpu", 9, 8, config.hidden)
+    with epmoe.Exchange(config, device="cpu") as exchange:
+        layer = model.layer(exchange)
+        model.assert_matches(pickle.loads(pickle.dumps(layer))(x), x)
+        exchange.dispatch(x, layer.router(x, config.top_k)[1])
+        with pytest.raises(InputError, match="cannot be pickled"):
+            pickle.dumps(layer)
