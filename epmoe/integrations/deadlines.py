@@ -2,18 +2,8 @@
 
 import torch.distributed as dist
 
-from epmoe.checks import real_number
-from epmoe.errors import ConfigError, PeerError
+from epmoe.errors import PeerError
 from epmoe.exchange.eager.handshake import polls
-
-_MAX_SECONDS = 1e9
-
-
-def seconds(name: str, value: object) -> float:
-    """For a timeout that an exchange will be given only in a later call."""
-    if not 0 < (number := real_number(value)) <= _MAX_SECONDS:
-        raise ConfigError(f"{name} must be above 0 and at most {_MAX_SECONDS:g} s, got {value!r}")
-    return number
 
 
 def finish(work: dist.Work, name: str, timeout: float) -> None:

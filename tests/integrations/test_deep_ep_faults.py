@@ -83,7 +83,7 @@ def test_numpy_integers_serve_as_counts(rank):
     assert handle.num_recv_tokens_per_expert_list == aligned
     rank.barrier()
     ours.destroy()
-    with pytest.raises(ConfigError, match="num_gpu_timeout_secs must be .* got 0"):
+    with pytest.raises(ConfigError, match="timeout must be .* got 0"):
         ElasticBuffer(rank.control, num_max_tokens_per_rank=room, num_gpu_timeout_secs=0)
 
 

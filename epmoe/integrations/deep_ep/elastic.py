@@ -11,7 +11,7 @@ from epmoe.checks import check_tensor, count_argument, dense_input, whole_number
 from epmoe.config import MAX_TOKENS
 from epmoe.errors import ConfigError, InputError
 from epmoe.exchange import Dispatched
-from epmoe.integrations.deadlines import seconds
+from epmoe.exchange.options import checked_timeout
 from epmoe.integrations.deep_ep import calls
 from epmoe.integrations.deep_ep.arrivals import Arrivals
 from epmoe.integrations.deep_ep.calls import Rows
@@ -57,8 +57,7 @@ class ElasticBuffer:
         explicitly_destroy: bool = False,
         **options: Any,
     ) -> None:
-        timeout = seconds("num_gpu_timeout_secs", num_gpu_timeout_secs)
-        self._lanes = Lanes(group, "ElasticBuffer", timeout)
+        self._lanes = Lanes(group, "ElasticBuffer", checked_timeout(num_gpu_timeout_secs))
         try:
             calls.refuse("ElasticBuffer", num_cpu_bytes=num_cpu_bytes, **options)
         except InputError as error:

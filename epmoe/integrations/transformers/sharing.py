@@ -9,8 +9,8 @@ from epmoe.checks import whole_number
 from epmoe.config import MAX_TOKENS, MoEConfig
 from epmoe.errors import ConfigError
 from epmoe.exchange import Exchange
+from epmoe.exchange.options import checked_timeout
 from epmoe.exchange.transports import TRANSPORTS
-from epmoe.integrations.deadlines import seconds
 
 _settings: dict[str, Any] = {}
 
@@ -25,9 +25,7 @@ def configure(*, max_tokens: int = 256, transport: str = "auto", timeout: float 
     max_tokens = whole_number("max_tokens", max_tokens, 1, MAX_TOKENS)
     if transport not in TRANSPORTS:
         raise ConfigError(f"transport must be one of {TRANSPORTS}, got {transport!r}")
-    _settings.update(
-        max_tokens=max_tokens, transport=transport, timeout=seconds("timeout", timeout)
-    )
+    _settings.update(max_tokens=max_tokens, transport=transport, timeout=checked_timeout(timeout))
 
 
 configure()
