@@ -9,6 +9,7 @@ import epmoe
 PACKAGE = Path(epmoe.__file__).parent
 # Lowest first. Names that are not listed are the base modules, below all of these.
 LEVELS = ["jit", "exchange", "experts", "routing", "layer", "integrations", "cli", "experiments"]
+PORTS = {"port", "port.cuh", "sum_port.cuh"}
 
 
 def level(name):
@@ -42,6 +43,6 @@ def test_the_layer_knows_only_the_exchanges_port():
         for user, used in dependencies()
         if user[0] == "layer" and used[0] == "exchange" and len(used) > 2
     ]
-    assert inside and [used for used in inside if not {"port", "port.cuh"} & set(used)] == []
+    assert inside and [used for used in inside if not PORTS & set(used)] == []
     for path in (PACKAGE / "layer").rglob("*.py"):
         assert not re.search(r"exchange\._", path.read_text()), path

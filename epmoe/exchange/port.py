@@ -16,11 +16,21 @@ from epmoe.exchange.cuda.plan import CommContext, Routing, window_constants
 from epmoe.exchange.cuda.port import ExpertPort
 from epmoe.exchange.exchange import Exchange
 from epmoe.exchange.local.cpu import CpuPort
-from epmoe.exchange.local.cuda import CudaPort, LocalPairs
+from epmoe.exchange.local.cuda import LOCAL_STRUCTS, CudaPort, LocalPairs, local_constants
 from epmoe.exchange.local.port import LocalPort
 from epmoe.exchange.stamp import AGREEING, LAST, LATER, ROUND, layer_bits
 
-__all__ = ["CommContext", "CpuPort", "CudaPort", "ExpertPort", "LocalPairs", "LocalPort", "Routing"]
+__all__ = [
+    "LOCAL_STRUCTS",
+    "local_constants",
+    "CommContext",
+    "CpuPort",
+    "CudaPort",
+    "ExpertPort",
+    "LocalPairs",
+    "LocalPort",
+    "Routing",
+]
 
 _ABANDONED = "an exception ended a layer in mid-round: close this exchange"
 

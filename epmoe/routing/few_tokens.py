@@ -6,11 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from epmoe import jit
 from epmoe.checks import is_dense
 from epmoe.config import FLOAT_DTYPES, MoEConfig, fp8_groups
 from epmoe.exchange.port import Routing
 from epmoe.labels import labelled
 from epmoe.routing import logits, selection
+
+NO_ROUTING = Routing(0, False, 0, 0)
 
 
 class FewTokenRouter:
@@ -43,6 +46,10 @@ class FewTokenRouter:
         self._select = selection.prepare(
             experts, top_k, logits_dtype, bias, weight.device, **options
         )
+        # For a kernel that selects for itself.
+        rule = {name: value for name, value in options.items() if name != "scale"}
+        self.constants = selection.constants_for(experts, top_k, logits_dtype, bias, **rule)
+        self.bias_and_scale, self.logits = (jit.address(bias), options["scale"]), 0
         self.max_tokens = most = logits.few_tokens(experts, hidden)
         self._grid_of = experts, hidden * quantizes
         self.quantized: tuple[int, int] | None = None
@@ -51,16 +58,17 @@ class FewTokenRouter:
         *self._starts, self.scratch_bytes = itertools.accumulate(
             -(-most * size // 256) * 256 for size in sizes
         )
-        self._prepared_for, self._routing = (0, 0), Routing(0, False, 0, 0)
+        self._prepared_for, self._routing = (0, 0), NO_ROUTING
 
     @labelled
-    def route(self, x: int, tokens: int, scratch: int, stream: int) -> Routing:
+    def route(self, x: int, tokens: int, scratch: int, stream: int, selects: bool) -> Routing:
+        """Unless it `selects`, it leaves only its `logits`, and the result is NO_ROUTING."""
         project, select = self._project, self._select
         if (tokens, scratch) != self._prepared_for:
             self._prepared_for = tokens, scratch
             ids, scores, codes, scales = (scratch + start for start in self._starts)
             project.args.tokens = select.args.tokens = tokens
-            project.args.logits = select.args.logits = scores
+            project.args.logits = select.args.logits = self.logits = scores
             select.args.weights, select.args.ids = scratch, ids
             if self._grid_of[1]:
                 project.args.codes, project.args.scales = self.quantized = codes, scales
@@ -69,5 +77,7 @@ class FewTokenRouter:
             self._routing = Routing(ids, False, scratch, 0)
         project.args.x = x
         project(stream)
+        if not selects:
+            return NO_ROUTING
         select(stream)
         return self._routing

@@ -230,6 +230,23 @@ def _kernel(
     return load_kernels([source], device)[0], int(source.constants["MAX_WARPS"])
 
 
+def constants_for(
+    experts: int,
+    top_k: int,
+    dtype: torch.dtype,
+    bias: Tensor | None,
+    scoring: str = "softmax",
+    renormalize: bool = True,
+    groups: int | None = None,
+    top_groups: int | None = None,
+) -> Constants:
+    """Of a kernel that includes selection.cuh, for dense logits and bias."""
+    rule = _checked_rule(experts, top_k, scoring, renormalize, groups, top_groups)
+    bias_dtype = None if bias is None else bias.dtype
+    constants = _source(rule, dtype, bias_dtype, math.gcd(8, experts)).constants
+    return {name: value for name, value in constants.items() if name != "MAX_WARPS"}
+
+
 def prepare(
     experts: int,
     top_k: int,

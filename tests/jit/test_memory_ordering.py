@@ -37,7 +37,7 @@ WEAKER = {
     r"\bst_release_sys\(": "st_relaxed_sys(",
     r"\bld_acquire_sys\(": "ld_relaxed_sys(",
     r"\bld_acquire_gpu\(": "ld_relaxed_gpu(",
-    r"\bred_release_gpu_add_1\(": "atom_relaxed_gpu_inc(",
+    r"\bred_release_gpu_add\(": "atomicAdd(",
     r"\b(fence_proxy_\w+|fence_mbarrier_init|__threadfence)\(\)": "void()",
 }
 ORDERING = re.compile(
@@ -53,6 +53,9 @@ def required(source, arch):
         return WAIT + SEE_RELEASE + RELEASE_SLOTS + SIGNAL * (kernel == "dispatch") + pdl
     if kernel == "combine":  # its PDL wait puts a fused layer's stores before its release
         return WAIT + SEE_RELEASE + SIGNAL + pdl
+    if kernel == "one_token":
+        meeting = [("meet_after_gemm1", name) for name in ("red.release.gpu", "ld.acquire.gpu")]
+        return [*meeting, ("show_operand_to_wgmma", "fence.proxy.async.shared::cta"), *pdl]
     needs = list(BETWEEN_GEMMS)
     if constants["GEMM1_SPLIT_K"] > 1 or constants["GEMM2_SPLIT_K"] > 1:
         needs += [("deposit", "membar.gl")] * 2
@@ -90,7 +93,7 @@ def found(source, arch):
 
 
 def ordered_sources(arch):
-    kernels = (*EXCHANGE_KERNELS, "expert_ffn", "fused_experts", "local_experts")
+    kernels = (*EXCHANGE_KERNELS, "expert_ffn", "fused_experts", "local_experts", "one_token")
     return [source for source in all_sources(arch) if source.entry in kernels]
 
 

@@ -1,24 +1,10 @@
 // Combine in a world of one: sums each token's rows, with the bits of the exchange's combine. It
 // also counts the experts' load and notes a bad id. A warp takes 512 bytes of one token.
-#include "exchange/cuda/rows.cuh"
-#include "port.cuh"
+#include "sum_port.cuh"
 
 constexpr bool REDUCED = JIT_REDUCED;  // that mode rounds the routed sum before it adds shared rows
 
 using namespace exchange;
-
-struct LocalCombine {
-  const uint4* y;
-  const int* pair_rows;  // each pair's row of y; if null, the pair's own number
-  const void* weights;
-  const uint4* shared;
-  const float* shared_gates;
-  uint4* out;
-  u64* expert_load;
-  BadId* bad_id;
-  int tokens, shared_experts;
-  int weight_type;  // a `FloatType`
-};
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     local_combine(const __grid_constant__ LocalPairs pairs,
@@ -47,11 +33,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   };
   sum.add_rows<true, 8>(lanes, row_of, weight, segment);
   if constexpr (REDUCED) sum.round();
-  const int shared_experts = token_is_on ? call.shared_experts : 0;
-  sum.add_shared(call.shared, call.shared_gates, shared_experts, call.tokens, token, segment);
-  sum.store(call.out + u64(token) * VALUE_VECTORS, segment);
-
-  if (segment) return;
-  if (served) atomicAdd(call.expert_load + id, 1ull);
-  if (on && (id < -1 || id >= EXPERTS)) call.bad_id->note(id, token, lane_id());
+  call.finish(sum, token_is_on, token, segment);
+  if (segment == 0) call.account(id, on, served, token);
 }

@@ -21,19 +21,22 @@ _WARPS = 4  # so that one token spreads over several SMs
 _UNROLL = 2
 LocalPairs = jit.declared_struct(_FOLDER / "port.cuh", "LocalPairs")
 _Dispatch = jit.declared_struct(_FOLDER / "dispatch.cu", "LocalDispatch")
-_Combine = jit.declared_struct(_FOLDER / "combine.cu", "LocalCombine")
+_Combine = jit.declared_struct(_FOLDER / "sum_port.cuh", "LocalCombine")
+LOCAL_STRUCTS = LocalPairs, _Combine, BadId  # of a kernel that includes sum_port.cuh
+
+
+def local_constants(config: MoEConfig) -> jit.Constants:
+    """Of such a kernel. None depends on max_tokens, so exchanges of any size share them."""
+    return window_constants(replace(config, max_tokens=1), 1, 32 * _WARPS, False)
 
 
 def _sources(config: MoEConfig) -> list[jit.KernelSource]:
-    # Neither kernel depends on max_tokens, so exchanges of any size share them.
-    common = window_constants(replace(config, max_tokens=1), 1, 32 * _WARPS, False)
+    common = local_constants(config)
     dispatch = common | {"QUANTIZE": QUANTIZATIONS[config.quantize], "UNROLL": _UNROLL}
     combine = common | {"REDUCED": config.combine == "reduced"}
     return [
         jit.KernelSource(_FOLDER / "dispatch.cu", "local_dispatch", dispatch, (_Dispatch,)),
-        jit.KernelSource(
-            _FOLDER / "combine.cu", "local_combine", combine, (LocalPairs, _Combine, BadId)
-        ),
+        jit.KernelSource(_FOLDER / "combine.cu", "local_combine", combine, LOCAL_STRUCTS),
     ]
 
 
@@ -78,21 +81,18 @@ class CudaPort(LocalPort):
         self._dispatch.config.ctas = -(-warps // _WARPS)
         self._dispatch()
 
-    def sum(
-        self,
-        y: int,
-        pair_rows: int,
-        out: int,
-        shared: Tensor | None,
-        gates: Tensor | None = None,
-        stream: int | None = None,
-    ) -> None:
-        """Without `pair_rows`, y has each pair's row, in order. `gates` [S, T] scale `shared`."""
+    def set_output(self, out: int, shared: Tensor | None, gates: Tensor | None = None) -> Struct:
+        """Returns the round's `LocalCombine`. `gates` [S, T] scale `shared`."""
         call = self._sum
-        call.y, call.pair_rows, call.out, call.shared_experts = y, pair_rows, out, 0
+        call.out, call.shared_experts = out, 0
         if shared is not None:
             call.shared, call.shared_experts = shared.data_ptr(), shared.shape[0]
             call.shared_gates = jit.address(gates)
+        return call
+
+    def sum(self, y: int, pair_rows: int, stream: int | None = None) -> None:
+        """Without `pair_rows`, y has each pair's row, in order."""
+        self._sum.y, self._sum.pair_rows = y, pair_rows
         self._combine(stream)
 
     @labelled
@@ -118,7 +118,8 @@ class CudaPort(LocalPort):
         out: Tensor,
     ) -> None:
         self.set_routing(Routing.of(ids, weights), ids.shape[0], active)
-        self.sum(y.data_ptr(), pair_rows.data_ptr(), out.data_ptr(), shared)
+        self.set_output(out.data_ptr(), shared)
+        self.sum(y.data_ptr(), pair_rows.data_ptr())
 
     def check(self) -> None:
         raise_bad_id(self._bad_id, self.config.num_experts)

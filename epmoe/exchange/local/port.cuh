@@ -16,13 +16,15 @@ struct LocalPairs {
     u32 on = false;
   };
 
-  // Only loads, so that those of several pairs can be in flight together.
-  DEVICE Choice load(u32 pair) const {
+  // Only loads, so that those of several pairs can be in flight together. A kernel that routes for
+  // itself asks only for the mask, and sets `low`.
+  DEVICE Choice load(u32 pair, bool with_id = true) const {
     Choice choice;
     if (pair >= count) return choice;
     const int* words = static_cast<const int*>(ids) + (u64(pair) << ids_are_wide);
-    choice.low = words[0], choice.on = true;
-    if (ids_are_wide) choice.high = words[1];
+    if (with_id) choice.low = words[0];
+    if (with_id && ids_are_wide) choice.high = words[1];
+    choice.on = true;
     if (active) choice.on = active[active_per_pair ? pair : pair / top_k];
     return choice;
   }

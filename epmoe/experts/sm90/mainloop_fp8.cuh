@@ -8,6 +8,7 @@
 // the weights are the A operand, and each warpgroup takes one block. The bits are the same.
 #pragma once
 #include "experts/sm90/activation.cuh"
+#include "experts/sm90/intermediate_fp8.cuh"
 #include "experts/sm90/pipeline.cuh"
 #include "sm90/wgmma.cuh"
 
@@ -23,18 +24,6 @@ template <class G> DEVICE const float* weight_scales(const Params& p, const Tile
   return (G::SECOND ? p.down_scales : p.gate_up_scales) + row * G::K_BLOCKS;
 }
 
-// Keeps a NaN, where fmaxf would drop it.
-DEVICE float max_nan(float a, float b) {
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-}
-
-DEVICE u16 pack_e4m3x2(float low, float high) {
-  u16 codes;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
-  return codes;
-}
-
 // Two neighbouring values of a row, as they are stored.
 template <class T> DEVICE void store_pair(u8* target, float low, float high) {
   if constexpr (same_type<T, u8>) {
@@ -46,16 +35,11 @@ template <class T> DEVICE void store_pair(u8* target, float low, float high) {
   }
 }
 
-// For activations of one row that share a scale, as dispatch quantises x. Returns the factor that
-// brings them into FP8's range. LANES neighbouring lanes each give the peak of their own values.
+// By the LANES neighbouring lanes that hold one block of a row's activations.
 template <u32 LANES>
-DEVICE float store_scale(const Params& p, const Tile& tile, u32 row, u32 block, float peak) {
-#pragma unroll
-  for (u32 distance = 1; distance < LANES; distance *= 2)
-    peak = max_nan(peak, __shfl_xor_sync(ALL_LANES, peak, distance));
+DEVICE void store_scale(const Params& p, const Tile& tile, u32 row, u32 block, float scale) {
   if (threadIdx.x % LANES == 0 && row < tile.rows && block < Gemm2::K_BLOCKS)
-    p.intermediate_scales[u64(block) * p.capacity + tile.first_row + row] = peak * (1 / 448.f);
-  return __fdividef(448.f, peak);
+    p.intermediate_scales[u64(block) * p.capacity + tile.first_row + row] = scale;
 }
 
 // One block of a decode tile's row, of which 16 neighbouring threads each have 8 channels.
@@ -76,15 +60,9 @@ DEVICE void store_8_channels(const Params& p, const Tile& tile, const OutputRows
       st_global_no_allocate_v4(target, pack<Value>(part));
     }
   } else {
-    float peak = 1e-10f;
-#pragma unroll
-    for (float value : values) peak = max_nan(peak, fabsf(value));
-    const float factor = store_scale<16>(p, tile, row, block, peak);
-    u32 words[2] = {};
-#pragma unroll
-    for (u32 i = 0; i < 4; ++i)
-      words[i / 2] |= pack_e4m3x2(values[2 * i] * factor, values[2 * i + 1] * factor) << i % 2 * 16;
-    if (stores) *reinterpret_cast<uint2*>(output.row(row) + channel) = {words[0], words[1]};
+    const EightCodes eight(values);
+    store_scale<16>(p, tile, row, block, eight.scale);
+    if (stores) *reinterpret_cast<uint2*>(output.row(row) + channel) = eight.codes;
   }
 }
 
@@ -283,14 +261,15 @@ class Consumer {
                               u32 block) {
 #pragma unroll
     for (u32 half = 0; half < 2; ++half) {
-      float peak = 1e-10f;
+      float peak = LEAST_PEAK;
 #pragma unroll
       for (u32 i = 0; i < 64; ++i)
         if (i / 2 % 2 == half) peak = max_nan(peak, fabsf(values[i]));
-      const float factor = store_scale<4>(p, tile, token(half), block, peak);
+      const BlockScale<4> scaling(peak);
+      store_scale<4>(p, tile, token(half), block, scaling.scale);
 #pragma unroll
       for (u32 i = 0; i < 64; ++i)
-        if (i / 2 % 2 == half) values[i] *= factor;
+        if (i / 2 % 2 == half) values[i] *= scaling.factor;
     }
   }
 

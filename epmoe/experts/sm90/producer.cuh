@@ -18,7 +18,7 @@ DEVICE bool publish_tile(SharedStorage& s, const Params& p, u32 n) {
   if (!tile.rows || tile.in_gemm2) return false;
   s.stored.wait(n % 2);
   fence_proxy_async_global();
-  red_release_gpu_add_1(finished_tiles(p, tile));
+  red_release_gpu_add(finished_tiles(p, tile), 1);
   s.published.arrive();
   return true;
 }

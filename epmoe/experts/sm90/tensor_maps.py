@@ -47,6 +47,14 @@ def rows_map(device: int, address: int, rows: int, row_bytes: int, box_m: int) -
     return _tensor_map(device, address, (width, rows), (width,), (64, box_m))
 
 
+def row_groups_map(weights: Tensor, atoms: int) -> Struct:
+    """A box is some atoms of 8 rows, of any expert. A row is a whole number of atoms."""
+    experts, height, width = weights.shape
+    width = width * weights.itemsize // 2
+    axes = (64, experts * height, width // 64), (width, 64), (64, 8, atoms)
+    return _tensor_map(weights.get_device(), weights.data_ptr(), *axes)
+
+
 def weights_map(weights: Tensor, shape: Shape, gated: bool) -> Struct:
     experts, height, width = weights.shape
     width, atom = width * weights.itemsize // 2, shape.weight_atom_bytes // 2

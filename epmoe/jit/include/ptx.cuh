@@ -58,8 +58,8 @@ DEVICE u64 ld_relaxed_sys(const u64* address) {
 }
 
 // GPU scope: for a kernel's own counters. No peer may depend on these.
-DEVICE void red_release_gpu_add_1(u32* counter) {
-  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+DEVICE void red_release_gpu_add(u32* counter, u32 amount) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
 }
 
 DEVICE u32 ld_acquire_gpu(const u32* counter) {

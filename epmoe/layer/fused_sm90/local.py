@@ -1,4 +1,4 @@
-"""A round in a world of one: `local.cu` and a sum, with no window and no handshake."""
+"""A round in a world of one: `local.cu` and a sum, or `one_token.cu`. It needs no window."""
 
 import functools
 import itertools
@@ -18,10 +18,12 @@ from epmoe.experts.sm90.shapes import CACHED_RUNS, SMALL, SORTED_PAIRS, Shape
 from epmoe.formats import BLOCK_FP8
 from epmoe.jit.structs import Struct
 from epmoe.labels import labelled
+from epmoe.layer.fused_sm90.one_token import COUNTER_WORDS, OneToken, tiled_for_one_token
 from epmoe.layer.fused_sm90.round import FusedRound
 from epmoe.layer.fused_sm90.tilings import gathering
 from epmoe.layer.parts import Experts, SharedExperts
 from epmoe.layer.rounds import Parts
+from epmoe.routing.few_tokens import NO_ROUTING
 from epmoe.routing.grouping import Grouping
 
 _PATH = Path(__file__).with_suffix(".cu")
@@ -78,27 +80,44 @@ class LocalRound(FusedRound):
 
         self._count, self._most_tokens = count, _ranges(shape_for, 1, config.max_tokens)
         words = [counter_words(s, count, t * config.top_k) for s, t in self._most_tokens.items()]
-        self._counters = self._zeros(max(words))
+        self._counters, self._token_counters = self._zeros(max(words)), self._zeros(COUNTER_WORDS)
         # All that any batch needs is compiled now, and never while serving.
         _kernels(tuple(self._most_tokens), config.top_k, count, self._device)
         Grouping.load(count, self._device)
         local_port(exchange)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_one_token": None}
+
+    def _follow_weights(self, parts: Parts) -> None:
+        super()._follow_weights(parts)
+        config, experts = self._config, parts["experts"]
+        shape = tiled_for_one_token(self._staged_shape(experts, config.top_k), config.top_k)
+        self._one_token = shape and OneToken(config, shape, experts._weights, self._router)
+
     def _size_for(self, exchange: Exchange, experts: Experts, tokens: int) -> int:
         config, count = self._config, tokens * self._config.top_k
+        x_in_fp8 = (
+            tokens * config.hidden * bool(config.quantize),
+            4 * tokens * scales_per_row(config),
+        )
+        self._selects = tokens == 1 and self._one_token is not None
+        if self._selects and self._one_token:
+            return self._lay_out(self._one_token.scratch_bytes, 0, 0, *x_in_fp8)
         shape = next(shape for shape, most in self._most_tokens.items() if tokens <= most)
         if shape not in self._launches:
             kernels = _kernels(tuple(self._most_tokens), config.top_k, self._count, self._device)
             self._launches[shape] = GroupedGemms(kernels[shape], shape, experts._weights)
         self._gemms, self._prepared_for = self._launches[shape], ()
         self._groups = count > SORTED_PAIRS or self._count > CACHED_RUNS
-        sizes = (
+        return self._lay_out(
             self._gemms.scratch_bytes(count),
             count * config.hidden * config.dtype.itemsize,  # the results
             4 * Grouping.load(self._count, self._device).words(count) * self._groups,
-            tokens * config.hidden * bool(config.quantize),  # x in FP8
-            4 * tokens * scales_per_row(config),
+            *x_in_fp8,
         )
+
+    def _lay_out(self, *sizes: int) -> int:
         *self._starts, end = itertools.accumulate(map(aligned, sizes))
         return end
 
@@ -119,15 +138,22 @@ class LocalRound(FusedRound):
         if not tokens:
             return
         results, words, copy, scales = self._starts
-        pairs, rows = port.set_routing(routing, tokens, active), self._gemms.launch.args.rows
-        if self._wants_fp8_x and quantized is None:
+        pairs = port.set_routing(routing, tokens, active)
+        one_token = self._one_token if self._selects else None
+        if self._wants_fp8_x and quantized is None and (shared is not None or not one_token):
             quantized = scratch + copy, scratch + scales
             port.copy_rows(x.data_ptr(), tokens, *quantized)
-        rows.x, rows.scales = quantized or (x.data_ptr(), 0)
         shared_rows = gates = None
         if shared is not None:
             gates = shared._gates(x, self._invariant)
             shared_rows = self._run_shared(shared, x, quantized)
+        call = port.set_output(out.data_ptr(), shared_rows, gates)
+        if one_token:
+            logits = self._router.logits if self._router and routing is NO_ROUTING else 0
+            counters = self._token_counters
+            return one_token.fused_experts(x, logits, pairs, call, counters, scratch, stream)
+        rows = self._gemms.launch.args.rows
+        rows.x, rows.scales = quantized or (x.data_ptr(), 0)
         if self._groups:
             grouping = Grouping.load(self._count, self._device)
             grouping.launch(pairs, scratch + words)
@@ -139,7 +165,7 @@ class LocalRound(FusedRound):
             if not self._groups:
                 rows.offsets = None
         self.fused_experts(pairs, stream)
-        port.sum(scratch + results, 0, out.data_ptr(), shared_rows, gates, stream)
+        port.sum(scratch + results, 0, stream)
 
     @labelled
     def fused_experts(self, pairs: Struct, stream: int) -> None:

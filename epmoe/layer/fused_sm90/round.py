@@ -75,6 +75,7 @@ class FusedRound(Round):
 
     _gemms: GroupedGemms  # for rounds of the latest size
     _prepared_for: object  # what its arguments were last set for
+    _selects = False  # whether the experts' kernel for that size can do the router's top-k
 
     def __init__(self, exchange: Exchange, parts: Parts, batch_invariant: bool) -> None:
         super().__init__(exchange, parts, batch_invariant)
@@ -137,7 +138,7 @@ class FusedRound(Round):
         try:
             few = router if given is None and router and 0 < tokens <= router.max_tokens else None
             if few and not _must_be_called(parts["router"]):
-                routing = few.route(x.data_ptr(), tokens, scratch, stream)
+                routing = few.route(x.data_ptr(), tokens, scratch, stream, not self._selects)
                 quantized = few.quantized
             else:
                 tensors = self._routing(parts, x, given)  # alive until the last launch is queued

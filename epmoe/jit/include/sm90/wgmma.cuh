@@ -60,8 +60,8 @@ using Accumulator = float[128];
 
 // Issues and commits acc = weights * tokens^T over K = 64, added to acc if `accumulate`. Both
 // operands are descriptors.
-template <class T, int N>
-DEVICE void wgmma_16bit(Accumulator& acc, u64 weights, u64 tokens, u32 accumulate) {
+template <class T, int N, int SIZE>
+DEVICE void wgmma_16bit(float (&acc)[SIZE], u64 weights, u64 tokens, u32 accumulate) {
   WGMMA_IF(16) WGMMA_IF(32) WGMMA_IF(48) WGMMA_IF(64)
   WGMMA_IF(80) WGMMA_IF(96) WGMMA_IF(112) WGMMA_IF(128)
   WGMMA_IF(144) WGMMA_IF(160) WGMMA_IF(176) WGMMA_IF(192)
@@ -69,9 +69,15 @@ DEVICE void wgmma_16bit(Accumulator& acc, u64 weights, u64 tokens, u32 accumulat
 }
 
 // Of a K-major operand in shared memory: rows of 128 bytes, with the 128-byte swizzle.
-DEVICE u64 wgmma_descriptor(u32 address) {
-  constexpr u64 SWIZZLE_128B = 1ull << 62, STRIDE_OF_8_ROWS = u64(1024 / 16) << 32;
-  return SWIZZLE_128B | STRIDE_OF_8_ROWS | (address & 0x3ffff) / 16;
+DEVICE u64 wgmma_descriptor(u32 address, u32 stride_of_8_rows = 1024) {
+  constexpr u64 SWIZZLE_128B = 1ull << 62;
+  return SWIZZLE_128B | u64(stride_of_8_rows / 16) << 32 | (address & 0x3ffff) / 16;
+}
+
+// Of a B operand whose first row is a plain array. With no swizzle and both strides at 16 bytes,
+// the other 15 rows are that array too, shifted, and read up to 128 bytes past its end.
+DEVICE u64 wgmma_vector_descriptor(u32 address) {
+  return 1ull << 32 | 1u << 16 | (address & 0x3ffff) / 16;
 }
 
 DEVICE void wgmma_wait_all() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
@@ -104,7 +110,7 @@ DEVICE void wgmma_fp8(AccumulatorN128& acc, const uint4 (&tokens)[4], u32 weight
 
 DEVICE void fence_accumulator(AccumulatorN128& acc) { asm volatile("" : BOUND_128::"memory"); }
 
-// Of an FP8 m64n16k32 whose A operand is weights, laid out as the start of an `Accumulator`.
+// Of an m64n16 whose A operand is weights, laid out as the start of an `Accumulator`.
 using AccumulatorN16 = float[8];
 
 #define WGMMA_FP8_N16(scale_d)                                                    \

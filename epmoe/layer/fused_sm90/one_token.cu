@@ -1,0 +1,243 @@
+// One token in a world of one: its top-k, both GEMMs and its sum in one launch, on every SM.
+//
+//   warps    do
+//   0 .. 7   stream weights and multiply (one_token.cuh); bring x and the intermediate rows in
+//   8        claims chunks of GEMM 1, publishes them and waits for all; sums the pairs' results
+//
+// A CTA computes a few channels of GEMM 2 for all pairs, so it can sum them itself. It waits for
+// GEMM 1 only when every chunk is claimed, so the launch ends however few CTAs are resident.
+//
+// Its other constants are those of experts/sm90/constants.cuh, routing/selection.cuh and the port.
+#include "exchange/local/sum_port.cuh"
+#include "experts/sm90/activation.cuh"
+#include "experts/sm90/intermediate_fp8.cuh"
+#include "one_token.cuh"
+#include "quantize.cuh"
+#include "routing/selection.cuh"
+
+// Each goes through 2 * CTAS steps and wraps to zero. CLAIMS counts the chunks and then each CTA's
+// one refusal. FINISHED counts the finished chunks and then the CTAs that have seen them all.
+enum Counter { CLAIMS = 0, FINISHED = SCHEDULER_WORDS };
+
+DEVICE u32 step(const OneToken& p, Counter counter) {
+  return atomicInc(p.counters + counter, 2 * CTAS - 1);
+}
+
+// By one lane. The next launch may claim before it waits for this one, so it is held back until now.
+DEVICE void claim_more_chunks(SharedStorage& s, const OneToken& p) {
+  u32 count = 0;
+  for (u32 chunk = s.chunks[0]; chunk < CTAS; chunk = step(p, CLAIMS)) {
+    if (count++) s.chunks[count - 1] = chunk;
+  }
+  s.chunk_count = count;
+  s.listed.arrive();
+  pdl_launch_dependents();
+}
+
+// As __syncthreads(), which C++ allows only where all warps run the same code.
+DEVICE void cta_barrier() { asm volatile("bar.sync 0;" ::: "memory"); }
+
+// By one lane, between two barriers that extend its release and its acquire to the CTA.
+DEVICE void meet_after_gemm1(SharedStorage& s, const OneToken& p) {
+  red_release_gpu_add(p.counters + FINISHED, s.chunk_count);
+  spin_until([&] { return ld_acquire_gpu(p.counters + FINISHED) >= CTAS; });
+}
+
+// x goes through registers, so that its loads are in flight before the weights'.
+struct TokenRow {
+  static constexpr u32 VECTORS = HIDDEN / 8, PASSES = ceil_div(VECTORS, MATH_THREADS);
+  uint4 vectors[PASSES];
+
+  DEVICE void load(const uint4* x) {
+#pragma unroll
+    for (u32 i = 0, at = threadIdx.x; i < PASSES; ++i, at += MATH_THREADS)
+      vectors[i] = at < VECTORS ? ld_global_v4(x + at) : uint4{};
+  }
+
+  DEVICE void store(SharedStorage& s) const {
+#pragma unroll
+    for (u32 i = 0, at = threadIdx.x; i < PASSES; ++i, at += MATH_THREADS) {
+      if constexpr (SCALED) {
+        QuantizedVector<Value, TO_FP8> quantized;
+        quantized.quantize(vectors[i], group_peak<Value, 128>(vectors[i]));
+        if (at < VECTORS) quantized.store<16>(s.operand, s.operand_scales, at);
+      } else if (at < VECTORS) {
+        reinterpret_cast<uint4*>(s.operand)[at] = vectors[i];
+      }
+    }
+  }
+};
+
+// By the math warps, after they have written the B operand.
+DEVICE void show_operand_to_wgmma() {
+  fence_proxy_async_shared();
+  first_warpgroups_sync<CONSUMERS>();
+}
+
+template <class G> DEVICE float with_bias(const OneToken& p, float product, u32 first_row) {
+  if constexpr (!G::HAS_BIAS) return product;
+  return product + to_float((G::SECOND ? p.down_bias : p.gate_up_bias)[first_row + lane_id() / 4]);
+}
+
+DEVICE void store_intermediate(const OneToken& p, const Groups& groups, u32 h, float value) {
+  const u32 at = groups.pair[h] * INTERMEDIATE + groups.channel[h] + lane_id() / 4;
+  if constexpr (SCALED) {
+    reinterpret_cast<float*>(p.intermediate)[at] = value;
+  } else {
+    reinterpret_cast<Value*>(p.intermediate)[at] = from_float<Value>(value);
+  }
+}
+
+DEVICE void finish_gemm1(const OneToken& p, const Groups& groups, float2 products) {
+  const float first = with_bias<Gemm1>(p, products.x, groups.row[0]);
+  const float second = with_bias<Gemm1>(p, products.y, groups.row[1]);
+  store_intermediate(p, groups, 0, Gemm1::GATED ? activate(first, second) : squared_relu(first));
+  if (!Gemm1::GATED) store_intermediate(p, groups, 1, squared_relu(second));
+}
+
+// Every CTA takes all the rows, 8 values to a thread. No CTA of GEMM 1 had the 128 values that
+// share a scale in FP8, so they are quantised here.
+DEVICE void load_intermediate(SharedStorage& s, const OneToken& p, u32 pairs) {
+  constexpr u32 PER_ROW = INTERMEDIATE / 8, LOADS = SCALED ? 2 : 1, BATCH = 4;
+#pragma unroll 1
+  for (u32 first = 0; first < pairs * PER_ROW; first += BATCH * MATH_THREADS) {
+    uint4 loaded[BATCH][LOADS] = {};
+#pragma unroll
+    for (u32 i = 0; i < BATCH * LOADS; ++i) {
+      const u32 item = first + i / LOADS * MATH_THREADS + threadIdx.x;
+      if (item < pairs * PER_ROW)
+        loaded[i / LOADS][i % LOADS] = __ldcg(p.intermediate + LOADS * item + i % LOADS);
+    }
+#pragma unroll
+    for (u32 i = 0; i < BATCH && i * MATH_THREADS < TOP_K * PER_ROW; ++i) {
+      const u32 item = first + i * MATH_THREADS + threadIdx.x, pair = item / PER_ROW;
+      const u32 byte = item % PER_ROW * 8 * OPERAND_BYTES, atom = byte / 128;
+      u8* target = s.operand + atom * INTERMEDIATE_ATOM_BYTES + pair * 128;
+      target += byte % 128 ^ pair % 8 * 16;
+      if constexpr (SCALED) {
+        float values[8];
+        memcpy(values, loaded[i], sizeof loaded[i]);
+        const EightCodes eight(values);
+        if (pair >= pairs) continue;
+        *reinterpret_cast<uint2*>(target) = eight.codes;
+        if (byte % 128 == 0) s.operand_scales[ATOMS<Gemm1> + pair * ATOMS<Gemm2> + atom] = eight.scale;
+      } else if (pair < pairs) {
+        *reinterpret_cast<uint4*>(target) = loaded[i][0];
+      }
+    }
+  }
+}
+
+DEVICE void finish_gemm2(SharedStorage& s, const OneToken& p, const Groups& groups, u32 h,
+                         float product) {
+  Value* results = reinterpret_cast<Value*>(s.results[groups.pair[h]]) + groups.channel[h];
+  results[lane_id() / 4] = from_float<Value>(with_bias<Gemm2>(p, product, groups.row[h]));
+}
+
+// By the math warps. They pass the CTA's barrier twice between the GEMMs, and once after them.
+DEVICE void run_gemms(SharedStorage& s, const OneToken& p, const Schedule& schedule,
+                      WeightStream& stream) {
+  for (Position at;; ++at.tile) {
+    const bool exists = schedule.settle(at);
+    const Groups groups = schedule.groups(at);
+    if (at.in_gemm2 && at.tile == 0) {
+      /*S5*/
+      cta_barrier(), cta_barrier();
+      /*S6*/
+      load_intermediate(s, p, schedule.pairs);
+      show_operand_to_wgmma();
+      /*S7*/
+    }
+    if (!exists) break;
+    const float2 products = stream.multiply(at, groups);
+    if (at.in_gemm2) {
+      if (stream.holds(at, groups, 0)) finish_gemm2(s, p, groups, 0, products.x);
+      if (stream.holds(at, groups, 1)) finish_gemm2(s, p, groups, 1, products.y);
+    } else if (stream.holds(at, groups, 0)) {
+      finish_gemm1(p, groups, products);
+    }
+    __syncwarp();
+  }
+  /*S8*/
+  cta_barrier();
+}
+
+// Each lane's copy of the served pairs' weights.
+struct PairWeights {
+  float of[TOP_K];
+
+  DEVICE PairWeights(const Schedule& schedule, float own) {
+    u32 lanes = schedule.served_lanes;
+#pragma unroll
+    for (float& weight : of) weight = __shfl_sync(ALL_LANES, own, pop_lowest_bit(lanes));
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(MATH_THREADS + 32, 1)
+    one_token(const __grid_constant__ WeightMaps maps, const __grid_constant__ OneToken p,
+              const __grid_constant__ LocalPairs pairs,
+              const __grid_constant__ LocalCombine call) {
+  extern __shared__ __align__(1024) u8 smem[];
+  SharedStorage& s = *reinterpret_cast<SharedStorage*>(smem);
+  const u32 warp = warp_uniform(warp_id());
+  const bool is_math = warp < MATH_WARPS, leads = threadIdx.x == MATH_THREADS;
+  /*S0*/
+  if (is_math && elect_one_sync()) {
+    init_all(s.full[warp], 1 + 2 * K_ATOMS * SCALED);
+    if (warp < 2) prefetch_tensormap(warp ? maps.down : maps.gate_up);
+  }
+  if (leads) s.listed.init(1), s.chunks[0] = step(p, CLAIMS);
+  pdl_wait();
+  /*S1*/
+
+  // Every warp routes for itself, which is quicker than passing the result on.
+  const auto* logits = static_cast<const selection::Logit*>(p.logits);
+  LocalPairs::Choice choice = pairs.load(lane_id(), !logits);
+  TokenRow x;
+  if (is_math) x.load(p.x);
+  selection::Selection chosen;
+  if (logits) {
+    chosen = {logits, static_cast<const selection::Bias*>(p.router_bias)};
+    choice.low = chosen.expert;
+  }
+  const int local_expert = pairs.local_expert(choice);
+  const Schedule schedule(s, local_expert);
+  WeightStream stream(s, maps, p, schedule);
+  __syncthreads();
+  /*S2*/
+
+  if (is_math) {
+    stream.fill();
+    /*S3*/
+    x.store(s);
+    show_operand_to_wgmma();
+    /*S4*/
+    return run_gemms(s, p, schedule, stream);
+  }
+
+  if (leads) claim_more_chunks(s, p);
+  __syncwarp();
+  float weight = 0;
+  if (logits) {
+    weight = chosen.weight(logits, p.router_scale);
+  } else if (lane_id() < TOP_K) {
+    const u32 bits = load_float_bits(call.weights, call.weight_type, lane_id());
+    weight = float_of_bits(bits, call.weight_type);
+  }
+  if (blockIdx.x == 0) call.account(pairs.id(choice), choice.on, local_expert >= 0, 0);
+  const bool token_is_on = __any_sync(ALL_LANES, choice.on);
+  __syncwarp(), cta_barrier();
+  if (leads) meet_after_gemm1(s, p);
+  __syncwarp(), cta_barrier();
+  if (leads) step(p, FINISHED);
+  __syncwarp();
+  const PairWeights weights(schedule, weight);
+  cta_barrier();
+  LocalCombine::Sum sum;
+#pragma unroll
+  for (u32 pair = 0; pair < TOP_K; ++pair) {
+    if (pair < schedule.pairs) sum.add({s.results[pair][lane_id() % CTA_VECTORS]}, weights.of[pair]);
+  }
+  if (lane_id() < schedule.vectors()) call.finish(sum, token_is_on, 0, 0, schedule.first_vector());
+  /*S9*/
+}
