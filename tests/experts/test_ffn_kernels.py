@@ -137,7 +137,8 @@ def test_triton_compiles(capability, tiling):
 @pytest.mark.gpu
 @NEEDS_GPU
 @pytest.mark.parametrize("order", TILE_ORDERS)
-def test_hopper_visits_each_tile_once(order):
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_hopper_visits_each_tile_once(order, interleaved):
     device = torch.device("cuda", torch.cuda.current_device())
     shape = Shape(torch.bfloat16, 1288, 328, splits=(2, 3))
     path, constants = Path(__file__).with_name("ffn_tiles.cu"), shape.constants()
@@ -145,11 +146,16 @@ def test_hopper_visits_each_tile_once(order):
     counts = [4700, 0, 1, 257] + [0] * 70 + [2050, 512, 31]
     on_device = torch.tensor(counts, dtype=torch.int32, device=device)
     listed = torch.full((2000, 7), -1, dtype=torch.int32, device=device)
-    arguments = len(counts), sum(counts), TILE_ORDERS[order], len(listed), listed.data_ptr()
+    lead = TILE_ORDERS[order] if interleaved else 2**32 - 1
+    arguments = len(counts), sum(counts), TILE_ORDERS[order], lead, len(listed), listed.data_ptr()
     jit.load_kernels([source], device)[0].launch(1, 32, on_device.data_ptr(), *arguments)
 
     tiles = [tile for tile in listed.tolist() if tile[3]]
     owners = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts)).tolist()
+    last_write = {tile[2]: index for index, tile in enumerate(tiles) if not tile[0]}
+    assert all(last_write[tile[2]] < index for index, tile in enumerate(tiles) if tile[0])
+    gemms = [tile[0] for tile in tiles]
+    assert (gemms != sorted(gemms)) == (lead < len(last_write))
     for second, steps in enumerate((21, 6)):
         columns = shape.n_blocks()[second]
         visits = torch.zeros((sum(counts), columns, steps))

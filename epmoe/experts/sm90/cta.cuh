@@ -45,7 +45,7 @@ DEVICE void consume(SharedStorage& s, const Params& p, u32 warpgroup) {
       if (GATHERED) s.targets_empty[lists++ % 2].arrive_as_warp();
     } else {
       consumer.epilogue(p, tile, OutputRows<Gemm1>(p, tile, nullptr));
-      s.published.wait(n % 2 ^ 1);
+      s.published.wait((n - lists) % 2 ^ 1);
       s.stored.arrive_as_warp();
     }
   }
@@ -76,11 +76,18 @@ DEVICE SharedStorage& prepare_cta(const TensorMaps& maps) {
   return s;
 }
 
-// With GATHERED, `gather(gather_warp, pipe)` runs on GATHER_WARPS warps. It loads the rows of this
-// CTA's GEMM 1 tiles and returns their number. Gather warp 1 also lists GEMM 2's targets.
-template <class Counts, class Gather>
+DEVICE void load_all_rows(SharedStorage& s, const TensorMaps& maps, const Params& p) {
+  if (!SCALED && !elect_one_sync()) return;
+  Tile tile = nth_tile(s, 0);
+  PipelineState pipe(tile);
+  for (u32 n = 1; tile.rows; tile = nth_tile(s, n++))
+    load_rows(s, p, tile.in_gemm2 ? maps.intermediate : maps.x, tile, pipe);
+}
+
+// `produce_rows(warp)` brings every tile's rows: on GATHER_WARPS warps with GATHERED, else on one.
+template <class Counts, class ProduceRows>
 DEVICE void run_cta(SharedStorage& s, const TensorMaps& maps, const Params& p, Counts counts,
-                    u32 first_index, Gather gather) {
+                    u32 first_index, ProduceRows produce_rows) {
   const u32 warp = warp_uniform(threadIdx.x / 32), role = warp - 4 * CONSUMERS;
   if (warp < 4 * CONSUMERS) {
     if constexpr (Consumer::NEEDS_SETMAXNREG) setmaxnreg_inc<Consumer::REGISTERS>();
@@ -92,17 +99,13 @@ DEVICE void run_cta(SharedStorage& s, const TensorMaps& maps, const Params& p, C
     } else if (role == WEIGHTS_WARP) {
       if (elect_one_sync()) load_weights(s, maps.gate_up, maps.down);
     } else if (role == ROWS_WARP || (GATHERED && role > ROWS_WARP)) {
-      PipelineState pipe(nth_tile(s, 0));
-      const u32 first_tile = gather(role - ROWS_WARP, pipe);
-      if (role == ROWS_WARP) {
-        if (SCALED || elect_one_sync())
-          load_rows(s, p, maps.x, maps.intermediate, first_tile, pipe);
-        __syncwarp();
-        reset_counters(p);
-      }
+      produce_rows(role - ROWS_WARP);
+      if constexpr (SCALED || GATHERED) cp_async_wait_all();
+      __syncwarp();
+      if (role == ROWS_WARP) reset_counters(p);
     } else if (!GATHERED && role == PUBLISHER_WARP && elect_one_sync()) {
       prefetch_first_weights(p);
-      for (u32 n = 0; publish_tile(s, p, n);) ++n;
+      for (u32 n = 0; publish_tile(s, p, n, n);) ++n;
     }
   }
   // No CTA may exit while another of its cluster can still reach its barriers.

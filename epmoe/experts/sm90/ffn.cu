@@ -11,5 +11,5 @@ extern "C" __global__ void __launch_bounds__(CTA_THREADS, 1)
   const auto counts = [&](u32 expert) -> int {
     return p.counts ? p.counts[expert] : p.capacity / p.experts;
   };
-  run_cta(s, maps, p, counts, claim_tile_index(p), [](u32, PipelineState&) { return 0u; });
+  run_cta(s, maps, p, counts, claim_tile_index(p), [&](u32) { load_all_rows(s, maps, p); });
 }

@@ -26,6 +26,7 @@ _CLEAR = jit.KernelSource(_FOLDER / "clear.cu", "clear_counters", {})
 TensorMaps = jit.declared_struct(_FOLDER / "pipeline.cuh", "TensorMaps")
 Params = jit.declared_struct(_FOLDER / "pipeline.cuh", "Params")
 STRUCTS = TensorMaps, Params
+_ALL_M_BLOCKS = 2**32 - 1
 
 
 def source(shape: Shape) -> jit.KernelSource:
@@ -102,8 +103,15 @@ class GroupedGemms:
             gate_up_scales=jit.address(weights.gate_up_scales),
             down_scales=jit.address(weights.down_scales),
             experts=self._experts,
-            group_m=_group_m(shape, sms, tile_order),
+            group_m=(group_m := _group_m(shape, sms, tile_order)),
+            lead=_ALL_M_BLOCKS,
         )
+        # A group of M blocks, and the tiles that are running: GEMM 2 then seldom waits.
+        self._short_lead = group_m + -(-sms // shape.n_blocks()[0])
+
+    def interleave(self, wanted: bool) -> None:
+        """In a kernel that gathers: whether GEMM 2's stores spread over the whole launch."""
+        self._params.lead = self._short_lead if wanted else _ALL_M_BLOCKS
 
     def read_rows(self, x: int, rows: int, scales: int, counts: int, out: int) -> None:
         """For `ffn.cu`, by address. Without `counts`, every expert takes all the rows of x."""

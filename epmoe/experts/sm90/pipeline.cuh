@@ -25,6 +25,7 @@ struct Params {
   u32* counters;
   float4* partials;  // split-K's fp32 accumulators
   u32 experts, capacity, max_m_blocks, group_m;
+  u32 lead;  // with GATHERED; see scheduler.cuh
 };
 
 enum SchedulerWord { NEXT_TILE, ENDED_CTAS };
@@ -89,6 +90,11 @@ struct PipelineState {
 
   DEVICE void advance() {
     if (++stage == stages) stage = 0, parity ^= 1;
+  }
+
+  DEVICE void skip(u32 k_blocks) {
+#pragma unroll 1
+    for (stage += k_blocks; stage >= stages; stage -= stages) parity ^= 1;
   }
 
   DEVICE u32 weights(SharedStorage& s, u32 atom) const {

@@ -12,11 +12,11 @@ template <u32 ATOM_BYTES> DEVICE u32 k_coordinate(u32 k_block, u32 atom) {
 DEVICE bool gemm1_done(u32 finished) { return finished == Gemm1::TILES_PER_M_BLOCK * CLUSTER; }
 
 // By one lane. A release stalls until the stores before it have landed, so it is kept out of the
-// consumers. Returns false if the tile is not of GEMM 1, as is then no later one.
-DEVICE bool publish_tile(SharedStorage& s, const Params& p, u32 n) {
+// consumers. Returns false if the tile is not of GEMM 1. So many `earlier` tiles were.
+DEVICE bool publish_tile(SharedStorage& s, const Params& p, u32 n, u32 earlier) {
   const Tile tile = nth_tile(s, n);
   if (!tile.rows || tile.in_gemm2) return false;
-  s.stored.wait(n % 2);
+  s.stored.wait(earlier % 2);
   fence_proxy_async_global();
   red_release_gpu_add(finished_tiles(p, tile), 1);
   s.published.arrive();
@@ -33,6 +33,7 @@ DEVICE u32 claim_tile_index(const Params& p) {
 
 // By one warp of the cluster's first CTA. Posts each tile in the queue of every CTA of the cluster.
 // `Counts` that have a `size` and an `expert` number the experts in a shorter list of their own.
+// Those that have a `wait_for_rows` count rows that may still be on their way.
 template <class Counts>
 DEVICE void schedule_tiles(SharedStorage& s, const Params& p, Counts counts, u32 index) {
   const u32 lane = threadIdx.x % 32;
@@ -42,8 +43,10 @@ DEVICE void schedule_tiles(SharedStorage& s, const Params& p, Counts counts, u32
   TileScheduler scheduler(counts, listed, p.capacity, p.group_m);
   const u32 stage_bytes = K_ATOMS * atom_bytes(scheduler.max_boxes * BOX_M);
   const u32 stages = min(PIPELINE_BYTES / stage_bytes, MAX_STAGES);
-  for (u32 n = 0;; ++n) {
-    Tile tile = scheduler.tile(warp_uniform(index));
+  for (u32 n = 0, published = 0;; ++n) {
+    Tile tile = scheduler.tile(warp_uniform(index), GATHERED ? p.lead : ~0u);
+    if constexpr (requires { counts.wait_for_rows(0u); })
+      if (tile.rows && !tile.in_gemm2) counts.wait_for_rows(tile.expert);
     if constexpr (RENUMBERED) tile.expert = counts.expert(tile.expert);
     tile.max_boxes = scheduler.max_boxes, tile.stages = stages;
     Tile* slot = &s.tiles[n % QUEUE];
@@ -59,7 +62,8 @@ DEVICE void schedule_tiles(SharedStorage& s, const Params& p, Counts counts, u32
         st_async_remote(rank, halves, copy[0], posted);
         st_async_remote(rank, halves + 1, copy[1], posted);
       }
-      if (GATHERED && n) publish_tile(s, p, n - 1);  // the publisher's warp is gathering
+      // The publisher's warp is gathering.
+      if (GATHERED && n) published += publish_tile(s, p, n - 1, published);
     }
     if (!tile.rows) return;
     // While its tile waits for GEMM 1, a cluster claims no other, which a free one could start.
@@ -106,10 +110,9 @@ DEVICE void load_weights(SharedStorage& s, const TensorMap& gate_up, const Tenso
 // Copies a tile's scales, one K block after another. Used by a whole warp.
 struct ScaleLoader {
   const float *weights, *rows;
-  u32 row_count;
+  u32 row_count, lane = lane_id_unhoisted();
 
   DEVICE ScaleLoader(const Params& p, const Tile& tile, u32 first_row) {
-    const u32 lane = threadIdx.x % 32;
     weights = tile.in_gemm2 ? weight_scales<Gemm2>(p, tile, lane % 2)
                             : weight_scales<Gemm1>(p, tile, lane % 2);
     rows = tile.in_gemm2 ? p.intermediate_scales + first_row + lane
@@ -118,7 +121,6 @@ struct ScaleLoader {
   }
 
   DEVICE void load_next(const Params& p, bool in_gemm2, StageScales& target) {
-    const u32 lane = threadIdx.x % 32;
     if (lane < 2) cp_async_4(target.weights + lane, weights);
 #pragma unroll
     for (u32 top = 0; top < BLOCK_M; top += 32) {
@@ -131,45 +133,39 @@ struct ScaleLoader {
 
 // By one lane, or by a whole warp if SCALED. A tile's last box may reach into rows that hold
 // anything. That is harmless: rows do not mix in a GEMM, and their results are never stored.
-DEVICE void load_rows(SharedStorage& s, const Params& p, const TensorMap& x,
-                      const TensorMap& intermediate, u32 first_tile, PipelineState pipe) {
-  for (u32 n = first_tile;; ++n) {
-    const Tile tile = nth_tile(s, n);
-    if (!tile.rows) break;
-    if (tile.in_gemm2) {
-      spin_until([&] { return gemm1_done(ld_acquire_gpu(finished_tiles(p, tile))); });
-      fence_proxy_async_global();
-    }
-    const TensorMap& map = tile.in_gemm2 ? intermediate : x;
-    const u32 first_row = tile.in_gemm2 || p.counts ? tile.first_row : tile.row_in_expert;
-    const u32 height = ceil_div(tile.rows, BOX_M) * BOX_M;
-    ScaleLoader scales(p, tile, first_row);
-    for (u32 k_block = tile.k_begin; k_block < tile.k_end; ++k_block, pipe.advance()) {
-      s.empty[pipe.stage].wait(pipe.parity ^ 1);
-      MBarrier& full = s.full[pipe.stage];
-      if (!SCALED || elect_one_sync()) {
-        if (GATHERED) full.arrive(ROW_ARRIVALS - 1 - 32 * SCALED);  // for the idle gathering warps
-        full.arrive_expect_tx(K_ATOMS * height * 128);
+DEVICE void load_rows(SharedStorage& s, const Params& p, const TensorMap& map, const Tile& tile,
+                      PipelineState& pipe) {
+  if (tile.in_gemm2) {
+    spin_until([&] { return gemm1_done(ld_acquire_gpu(finished_tiles(p, tile))); });
+    fence_proxy_async_global();
+  }
+  const u32 first_row = tile.in_gemm2 || p.counts ? tile.first_row : tile.row_in_expert;
+  const u32 height = ceil_div(tile.rows, BOX_M) * BOX_M;
+  ScaleLoader scales(p, tile, first_row);
+  for (u32 k_block = tile.k_begin; k_block < tile.k_end; ++k_block, pipe.advance()) {
+    s.empty[pipe.stage].wait(pipe.parity ^ 1);
+    MBarrier& full = s.full[pipe.stage];
+    if (!SCALED || elect_one_sync()) {
+      if (GATHERED) full.arrive(ROW_ARRIVALS - 1 - 32 * SCALED);  // for the idle gathering warps
+      full.arrive_expect_tx(K_ATOMS * height * 128);
 #pragma unroll 1
-        for (u32 top = cta_rank() * BOX_M; top < height; top += CLUSTER * BOX_M) {
+      for (u32 top = cta_rank() * BOX_M; top < height; top += CLUSTER * BOX_M) {
 #pragma unroll
-          for (u32 atom = 0; atom < K_ATOMS; ++atom) {
-            const u32 k = k_coordinate<128>(k_block, atom), target = pipe.rows(s, atom) + top * 128;
-            if constexpr (CLUSTER > 1) {
-              tma_load_multicast(target, map, full, k, first_row + top, (1 << CLUSTER) - 1);
-            } else {
-              tma_load(target, map, full, k, first_row + top);
-            }
+        for (u32 atom = 0; atom < K_ATOMS; ++atom) {
+          const u32 k = k_coordinate<128>(k_block, atom), target = pipe.rows(s, atom) + top * 128;
+          if constexpr (CLUSTER > 1) {
+            tma_load_multicast(target, map, full, k, first_row + top, (1 << CLUSTER) - 1);
+          } else {
+            tma_load(target, map, full, k, first_row + top);
           }
         }
       }
-      if constexpr (SCALED) {
-        scales.load_next(p, tile.in_gemm2, s.scales[pipe.stage]);
-        full.cp_async_arrive_noinc();
-      }
+    }
+    if constexpr (SCALED) {
+      scales.load_next(p, tile.in_gemm2, s.scales[pipe.stage]);
+      full.cp_async_arrive_noinc();
     }
   }
-  if constexpr (SCALED || GATHERED) cp_async_wait_all();
 }
 
 // By the warp that loaded rows. When every CTA's has ended, nothing claims or waits for a tile any

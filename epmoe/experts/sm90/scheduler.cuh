@@ -1,7 +1,9 @@
 // The tile scheduler: from a tile index to a tile, using the experts' row counts.
 //
-// All tiles of GEMM 1 come before any of GEMM 2. Within a GEMM the experts come in order, and
-// within an expert the tiles run down `group_m` M blocks before they move one N block on.
+// Within a GEMM the experts come in order, and within an expert the tiles run down `group_m` M
+// blocks before they move one N block on. GEMM 1 starts with the tiles of `lead` M blocks, usually
+// all of them. After that the GEMMs take turns, with an M block's worth of tiles each. `lead` is at
+// least `group_m`, so a tile of GEMM 2 always comes after those that write its rows.
 #pragma once
 #include "experts/sm90/constants.cuh"
 
@@ -55,10 +57,18 @@ template <class Counts> class TileScheduler {
     all_m_blocks = end_m_block;
   }
 
-  DEVICE Tile tile(u32 index) {
-    const u32 gemm1_tiles = all_m_blocks * Gemm1::TILES_PER_M_BLOCK;
-    if (index < gemm1_tiles) return find<Gemm1>(index);
-    return index < tiles() ? find<Gemm2>(index - gemm1_tiles) : Tile{};
+  DEVICE Tile tile(u32 index, u32 lead) {
+    constexpr u32 FIRST = Gemm1::TILES_PER_M_BLOCK, SECOND = Gemm2::TILES_PER_M_BLOCK;
+    if (index >= all_m_blocks * (FIRST + SECOND)) return {};
+    lead = min(lead, all_m_blocks);
+    bool second = index >= lead * FIRST;
+    if (second) {
+      const u32 past = index - lead * FIRST, turns = all_m_blocks - lead;
+      const u32 turn = min(past / (FIRST + SECOND), turns);
+      second = turn == turns || past - turn * (FIRST + SECOND) < SECOND;
+      index = second ? past - turn * FIRST : index - (turn + 1) * SECOND;
+    }
+    return second ? find<Gemm2>(index) : find<Gemm1>(index);
   }
 
  private:
@@ -70,10 +80,6 @@ template <class Counts> class TileScheduler {
 
   static DEVICE u32 of_lane(u32 value, u32 lane) { return __shfl_sync(ALL_LANES, value, lane); }
   static DEVICE u32 sum(u32 value) { return __reduce_add_sync(ALL_LANES, value); }
-
-  DEVICE u32 tiles() const {
-    return all_m_blocks * (Gemm1::TILES_PER_M_BLOCK + Gemm2::TILES_PER_M_BLOCK);
-  }
 
   // Inclusive, and saturating at `limit`. Its five dependent shuffles are kept off the decode path.
   static DEVICE u32 prefix_sum(u32 value, u32 limit) {

@@ -3,6 +3,14 @@
 #include "ptx.cuh"
 
 DEVICE int lane_id() { return threadIdx.x % 32; }
+// The same, but what follows from it is computed where it is used. Hoisted out of a loop over tiles,
+// such values would outnumber a producer warp's registers.
+DEVICE u32 lane_id_unhoisted() {
+  u32 lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  __builtin_assume(lane < 32);
+  return lane;
+}
 DEVICE int warp_id() { return threadIdx.x / 32; }
 DEVICE u32 lanemask_lt() { return (1u << lane_id()) - 1; }
 

@@ -1,5 +1,6 @@
 // The gather warps. Hopper's TMA cannot gather rows, so they fetch GEMM 1's rows with cp.async.
-// Then one of them lists where GEMM 2's rows go. An `Inbox` tells both; see inbox.cuh.
+// In GEMM 2 one of them loads rows by TMA, and one lists where the results go. An `Inbox` tells
+// where rows come from and go to; see inbox.cuh.
 #pragma once
 #include "experts/sm90/producer.cuh"
 
@@ -28,7 +29,8 @@ DEVICE void gather_tile(SharedStorage& s, const Params& p, PipelineState& pipe, 
                         const Tile& tile, u32 gather_warp) {
   // Each lane looks up one of this warp's rows in every 8 passes, and shuffles hand them round.
   const typename Inbox::PairFinder find(inbox, tile);
-  const u32 lane = lane_id(), found_row = lane / 4 * PASS_ROWS + 4 * gather_warp + lane % 4;
+  const u32 lane = lane_id_unhoisted();
+  const u32 found_row = lane / 4 * PASS_ROWS + 4 * gather_warp + lane % 4;
   u32 found[PASSES / 8], slots[PASSES];
 #pragma unroll
   for (u32 i = 0; i < PASSES / 8; ++i) found[i] = find(8 * PASS_ROWS * i + found_row).slot();
@@ -78,32 +80,43 @@ DEVICE void gather_tile(SharedStorage& s, const Params& p, PipelineState& pipe, 
   }
 }
 
-// By one warp: for each of this CTA's GEMM 2 tiles, the addresses of its rows.
+// By one warp: the addresses of the rows of this CTA's n-th GEMM 2 tile.
 template <class Inbox>
-DEVICE void list_targets(SharedStorage& s, const Inbox& inbox, u32 first_tile) {
-  for (u32 n = 0;; ++n) {
-    const Tile tile = nth_tile(s, first_tile + n);
-    if (!tile.rows) return;
-    const typename Inbox::PairFinder find(inbox, tile);
-    typename Inbox::Pair pairs[BLOCK_M / 32];
+DEVICE void list_targets(SharedStorage& s, const Inbox& inbox, const Tile& tile, u32 n) {
+  const typename Inbox::PairFinder find(inbox, tile);
+  typename Inbox::Pair pairs[BLOCK_M / 32];
+  const u32 lane = lane_id_unhoisted();
 #pragma unroll
-    for (u32 i = 0; i < BLOCK_M / 32; ++i) pairs[i] = find(32 * i + lane_id());
-    s.targets_empty[n % 2].wait(n / 2 % 2 ^ 1);
+  for (u32 i = 0; i < BLOCK_M / 32; ++i) pairs[i] = find(32 * i + lane);
+  s.targets_empty[n % 2].wait(n / 2 % 2 ^ 1);
 #pragma unroll
-    for (u32 i = 0; i < BLOCK_M / 32; ++i)
-      s.targets[n % 2][32 * i + lane_id()] = u64(inbox.result_row(pairs[i]));
-    s.targets_full[n % 2].arrive();  // each lane for its own rows, which racecheck can follow
-  }
+  for (u32 i = 0; i < BLOCK_M / 32; ++i)
+    s.targets[n % 2][32 * i + lane] = u64(inbox.result_row(pairs[i]));
+  s.targets_full[n % 2].arrive();  // each lane for its own rows, which racecheck can follow
 }
 
-// Returns the number of this CTA's GEMM 1 tiles, which all precede those of GEMM 2.
 template <class Inbox>
-DEVICE u32 gather(SharedStorage& s, const Params& p, const Inbox& inbox, u32 gather_warp,
-                  PipelineState& pipe) {
-  u32 n = 0;
-  for (Tile tile = nth_tile(s, 0); tile.rows && !tile.in_gemm2; tile = nth_tile(s, ++n))
-    gather_tile(s, p, pipe, inbox, tile, gather_warp);
-  if (gather_warp == 1) list_targets(s, inbox, n);
-  if (gather_warp) cp_async_wait_all();
-  return n;
+DEVICE void gather(SharedStorage& s, const TensorMaps& maps, const Params& p, const Inbox& inbox,
+                   u32 gather_warp) {
+  // All that the loop carries is warp-uniform, and so takes none of the producers' few registers.
+  PipelineState pipe(nth_tile(s, 0));
+  pipe.atom_size = warp_uniform(pipe.atom_size), pipe.stages = warp_uniform(pipe.stages);
+  for (u32 n = 0, lists = 0;; ++n) {
+    Tile tile = nth_tile(s, n);
+    if (!warp_uniform(tile.rows)) return;
+    tile.k_begin = warp_uniform(tile.k_begin), tile.k_end = warp_uniform(tile.k_end);
+    if (!warp_uniform(tile.in_gemm2)) {
+      // In GEMM 2 only warp 0 keeps pace with the ring, and a parity cannot tell laps apart.
+      if (lists) named_barrier_sync<CONSUMERS + 2, 32 * GATHER_WARPS>();
+      gather_tile(s, p, pipe, inbox, tile, gather_warp);
+    } else {
+      PipelineState ahead = pipe;
+      pipe.skip(tile.k_end - tile.k_begin);
+      if (gather_warp == 1) list_targets(s, inbox, tile, lists);
+      if (gather_warp == 0 && (SCALED || elect_one_sync()))
+        load_rows(s, p, maps.intermediate, tile, ahead);
+      __syncwarp();
+      ++lists;
+    }
+  }
 }

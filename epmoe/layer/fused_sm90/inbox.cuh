@@ -48,7 +48,7 @@ struct Inbox::PairFinder {
 
   DEVICE PairFinder(const Inbox& inbox, const Tile& tile)
       : port(inbox.port), row_in_expert(tile.row_in_expert), rows(tile.rows),
-        run(inbox.run(lane_id() % ExpertPort::SOURCES, tile.expert)) {}
+        run(inbox.run(lane_id_unhoisted() % ExpertPort::SOURCES, tile.expert)) {}
 
   DEVICE Pair operator()(u32 row) const {
     u32 source = 0, place = row_in_expert + min(row, rows - 1);

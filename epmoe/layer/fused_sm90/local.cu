@@ -113,7 +113,5 @@ extern "C" __global__ void __launch_bounds__(CTA_THREADS, 1)
       s.runs[i].x = inbox.read_count(i);
   }
   __syncthreads();
-  run_cta(s, maps, p, inbox, first_index, [&](u32 gather_warp, PipelineState& pipe) {
-    return gather(s, p, inbox, gather_warp, pipe);
-  });
+  run_cta(s, maps, p, inbox, first_index, [&](u32 warp) { gather(s, maps, p, inbox, warp); });
 }

@@ -21,7 +21,5 @@ extern "C" __global__ void __launch_bounds__(CTA_THREADS, 1)
   const bool arrived = inbox.port.wait_for_dispatch(reinterpret_cast<int*>(s.staging));
   const u32 first_index = arrived ? claim_tile_index(p) : NO_TILE;
   inbox.cache_runs();
-  run_cta(s, maps, p, inbox, first_index, [&](u32 gather_warp, PipelineState& pipe) {
-    return gather(s, p, inbox, gather_warp, pipe);
-  });
+  run_cta(s, maps, p, inbox, first_index, [&](u32 warp) { gather(s, maps, p, inbox, warp); });
 }

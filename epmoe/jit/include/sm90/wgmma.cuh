@@ -141,9 +141,13 @@ DEVICE void warpgroup_sync(u32 warpgroup) {
   asm volatile("bar.sync %0, 128;" ::"r"(warpgroup + 1) : "memory");
 }
 
+template <u32 BARRIER, u32 THREADS> DEVICE void named_barrier_sync() {
+  asm volatile("bar.sync %0, %1;" ::"n"(BARRIER), "n"(THREADS) : "memory");
+}
+
 // Of the CTA's first WARPGROUPS, on the barrier after theirs.
 template <u32 WARPGROUPS> DEVICE void first_warpgroups_sync() {
-  asm volatile("bar.sync %0, %1;" ::"n"(WARPGROUPS + 1), "n"(128 * WARPGROUPS) : "memory");
+  named_barrier_sync<WARPGROUPS + 1, 128 * WARPGROUPS>();
 }
 
 DEVICE bool warpgroup_sync_or(u32 warpgroup, bool value) {
