@@ -92,6 +92,10 @@ class Exchange:
         require_agreement(team, config, transport)
         self._local_experts = map_experts(config, team.size).experts_of_rank[team.rank]
         self._load = torch.zeros(config.num_experts, dtype=torch.int64, device=self.device)
+        self._connect(transport)
+
+    def _connect(self, transport: str) -> None:
+        team = self._team
         self.transport = choose_transport(team, transport)
         # A layer in a world of one needs no window, so there the first dispatch opens it.
         if team.size > 1 or transport != "auto":

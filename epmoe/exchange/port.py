@@ -124,6 +124,10 @@ def is_profiled(exchange: Exchange) -> bool:
     return exchange._profile
 
 
+def timeout_of(exchange: Exchange) -> float:
+    return exchange._timeout
+
+
 def port_constants(config: MoEConfig, world: int, threads: int, profile: bool) -> jit.Constants:
     """Of a kernel that includes cuda/port.cuh."""
     return window_constants(config, world, threads, profile)

@@ -27,8 +27,9 @@ def verify(folder, *defines):
     return done.stdout
 
 
-def test_no_deadlock_overwrite_or_stale_read(tmp_path):
-    report = verify(tmp_path)
+@pytest.mark.parametrize("defines", [(), ("-DFUSED",)], ids=["three_ranks", "two_fused_ranks"])
+def test_no_deadlock_overwrite_or_stale_read(tmp_path, defines):
+    report = verify(tmp_path, *defines)
     assert "errors: 0" in report
     assert not re.search("Search not completed|depth too small|out of memory", report)
     # Every statement is reached, but for the end of the endless loop.
@@ -41,7 +42,8 @@ def test_no_deadlock_overwrite_or_stale_read(tmp_path):
         ("NO_RELEASE", r"assertion violated .*rows.*==4"),  # an overwrite before the read
         ("EARLY_SIGNAL", r"assertion violated .*==epoch"),  # a stale read
         ("ONE_SIGNAL_SET", r"pan:1: invalid end state"),  # a deadlock
+        ("FUSED NO_WAVE_WAIT", r"assertion violated .*late.*==epoch"),
     ],
 )
 def test_model_fails_without_each_safeguard(tmp_path, mutant, failure):
-    assert re.search(failure, verify(tmp_path, f"-D{mutant}"))
+    assert re.search(failure, verify(tmp_path, *(f"-D{name}" for name in mutant.split())))

@@ -45,6 +45,7 @@ CASES = {
         {"activation": "relu2", "inner": 64},
     ),
     "long_tiles": ({"num_experts": 96, "max_tokens": 100, "hidden": 72}, {"inner": 4104}),
+    "waves": ({"num_experts": 150, "top_k": 8, "hidden": 2312, "max_tokens": 500}, {"inner": 136}),
     "fp8_decode": (FP8 | {"shared_experts": 2}, {"activation": "relu2"}),
     "fp8_prefill": (FP8 | {"max_tokens": 700, "hidden": 2880, "shared_experts": 1}, GPT_OSS),
 }
@@ -95,7 +96,7 @@ def test_a_fused_round_leaves_alone_what_a_late_rank_still_pulls(rank):
 
 @NEEDS_HOPPER
 @on_ranks(4, 8, transports=GPU)
-@pytest.mark.parametrize("case", ["decode", "prefill", "fp8_decode"])
+@pytest.mark.parametrize("case", ["decode", "prefill", "fp8_decode", "waves", "fp8_prefill"])
 def test_many_rounds_with_ranks_that_drift(rank, case):
     changes, options = CASES[case]
     config, delays = make_config(**changes), random.Random(rank.index)

@@ -11,7 +11,8 @@ FFN_STAGES = ("ffn", "ffn_fp8")
 RACED_STAGES = ("route", "group", *EXCHANGE_STAGES, *FFN_STAGES, "layer")
 COST_STAGES = ("host", "host_layer", "compile", "growth")
 DEFAULT_STAGES = RACED_STAGES + COST_STAGES
-STAGES = (*DEFAULT_STAGES, "serve")
+STAGES = (*DEFAULT_STAGES, "layer_link", "serve")
+SERVER_TOKENS = 8192  # what a server sizes its exchange for
 DECODE_SEQUENCES, PREFILL_TOKENS = (1, 8, 32, 128), 4096  # the steps of `serve`
 FLOOR_MARGIN = 1.07  # a time within this many floors meets any target
 MEMORY_SHARE = 0.5  # the most working memory of a layer, over that of the fastest peer
@@ -25,7 +26,7 @@ class Cell:
     """One line of the results.
 
     `target` is the least ratio to the best peer. In a cost stage it is the most that the figure
-    may be: microseconds, or a factor of growth.
+    may be: microseconds, or a factor of growth. In `layer_link` it is the most floors.
     """
 
     stage: str
@@ -37,8 +38,8 @@ class Cell:
 
     @property
     def processes(self) -> int:
-        """The FFN is one rank's share of the work, run alone."""
-        return 1 if self.stage in FFN_STAGES else self.ranks
+        """The FFN and `layer_link` are one rank's share of the work, run alone."""
+        return 1 if self.stage in (*FFN_STAGES, "layer_link") else self.ranks
 
     @property
     def is_fp8(self) -> bool:
@@ -76,6 +77,14 @@ def standard_cells(default: Model, deepseek: Model, qwen: Model) -> list[Cell]:
     ]
     cells += [Cell("layer", qwen, tokens, 1, "fp8") for tokens in (8, 128, 4096)]
     cells += [Cell("layer", model, tokens, 8, "fp8") for model, tokens in nine]
+    for model, variant, targets in (
+        (default, None, (1.08, 1.10)),
+        (deepseek, None, (1.08, 1.10)),
+        (qwen, None, (1.25, 1.25)),
+        (deepseek, "fp8", (1.15, 1.15)),
+    ):
+        sizes = zip((128, 4096), targets, strict=True)
+        cells += [Cell("layer_link", model, t, 8, variant, target) for t, target in sizes]
     return [
         *cells,
         *(Cell("host", default, 8, ranks, target=40) for ranks in (4, 8)),

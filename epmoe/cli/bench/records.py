@@ -104,6 +104,8 @@ def verdict(record: Record) -> str | None:
         return "pass" if max(record["time_growth"], record["memory_growth"]) <= target else "miss"
     if record["stage"] in COST_STAGES:
         return "pass" if ours <= target else "miss"
+    if record["stage"] == "layer_link":
+        return "pass" if ours <= target * record["floor_us"] else "miss"
     limits = _limits(record)
     if any(figure is not None and figure > most for figure, most in limits):
         return "miss"
@@ -132,6 +134,9 @@ def table_row(record: Record) -> str:
         notes.append("(by the floor)")
     if record["stage"] == "compile" and record["epmoe_us"]:
         notes.append(f"{record['epmoe_us'] / 1e6:.2f} s")
+    if record["stage"] == "layer_link" and record["epmoe_us"]:
+        floors = math.ceil(100 * record["epmoe_us"] / record["floor_us"]) / 100
+        notes.append(f"{floors:.2f} floors, on a stand-in link")
     if record.get("epmoe_exact_us"):
         notes.append(f"exact {_number(record['epmoe_exact_us'])}")
     if record.get("epmoe_staged_us"):

@@ -16,6 +16,7 @@ from epmoe.cli.bench.ffn import DEEP_GEMM, FfnProblem, measure_ffn
 from epmoe.cli.bench.ffn_fp8 import Fp8FfnProblem, measure_ffn_fp8
 from epmoe.cli.bench.flashinfer import build_library
 from epmoe.cli.bench.layer import compile_peers, measure_layer
+from epmoe.cli.bench.link import measure_link
 from epmoe.cli.bench.round_trip import ExchangeProblem, config_for
 from epmoe.cli.bench.routing import PROBLEMS, measure_routing, vllm_operators
 from epmoe.cli.bench.team import Team
@@ -57,6 +58,8 @@ def measure(cell: Cell, contest: Contest, settings: Common) -> None:
         measure_ffn_fp8(model, cell.tokens, cell.ranks, contest, seed)
     elif cell.stage == "layer":
         measure_layer(cell, contest, seed, **options)
+    elif cell.stage == "layer_link":
+        measure_link(cell, contest, seed)
     elif cell.stage.startswith("exchange_"):
         problem = ExchangeProblem(model, cell.tokens, contest.team, seed)
         measure_exchange(problem, cell.stage.removeprefix("exchange_"), contest, **options)

@@ -18,6 +18,7 @@ from epmoe.errors import Error
 from epmoe.exchange.backend import Backend, ExpertBuffers, RankBuffers
 from epmoe.exchange.cuda.plan import (
     FLOAT_TYPES,
+    MAX_WAVES,
     BadId,
     Call,
     CommContext,
@@ -122,6 +123,7 @@ class CudaBackend(Backend):
             self.regions = self._layout.views(self._window.memory)
             self.rank_buffers = RankBuffers.of_window(self.regions)
             max_chunks = max(launch.ctas for launch in plan.launches())
+            max_chunks = max(max_chunks, 1 + MAX_WAVES if plan.waves else 0)
             self.comm = team.together(lambda: self._make_context(max_chunks))
         except BaseException:
             self._window.release()
@@ -172,12 +174,17 @@ class CudaBackend(Backend):
         torch.cuda.current_stream(team.device).synchronize()
         return CommContext(
             windows=self._window.addresses,
+            flags_at=self._flags_at(),
             **{name: tensor.data_ptr() for name, tensor in self._private.items()},
             timeout_ns=int(self._timeout * 1e9),
             rank=team.rank,
             local_experts=len(placed.experts_of_rank[team.rank]),
             max_chunks=max_chunks,
         )
+
+    def _flags_at(self) -> tuple[int, ...]:
+        own = self._layout.flags_offset(self._team.rank)
+        return tuple(window + own for window in self._window.addresses)
 
     def _update_gating(self) -> None:
         neighbours = [other for other in _open_backends if other._team.device == self._team.device]

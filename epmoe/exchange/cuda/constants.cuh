@@ -23,6 +23,10 @@ constexpr int MAX_LOCAL_EXPERTS = JIT_MAX_LOCAL_EXPERTS;
 constexpr int MIN_LOCAL_EXPERTS = JIT_MIN_LOCAL_EXPERTS;  // among ranks that hold a routed one
 constexpr bool CUSTOM_PLACEMENT = JIT_CUSTOM_PLACEMENT;   // a table, not consecutive experts
 
+// A dispatch in waves sends a token to a rank in the wave of the first expert there that needs it.
+constexpr int WAVES = JIT_WAVES;
+DEVICE u32 wave_of(u32 local_expert) { return local_expert * WAVES / MAX_LOCAL_EXPERTS; }
+
 // The window's regions, in bytes. window/layout.py has their shapes.
 constexpr int MAX_RANKS = JIT_MAX_RANKS;
 constexpr int MAX_SIGNALS = JIT_MAX_SIGNALS;  // from one source in one epoch, and so the most CTAs

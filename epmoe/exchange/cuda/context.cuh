@@ -36,6 +36,7 @@ struct alignas(128) State {
   // advances its own cannot disturb one that has not started yet.
   u64 progress[MAX_SIGNALS];
   ItemCounters sending, receiving;
+  u32 wave_senders[32];  // the warps that have finished each wave
   u64 waited_ns[16];  // for each rank, with PROFILE; padded to a cache line
 };
 
@@ -49,6 +50,7 @@ struct Route {
 // What combine must know of this rank's own dispatch.
 struct Sent {
   Route routes[MAX_TOKENS];
+  u64 waves[MAX_TOKENS];  // for waves.cu: a byte for each other rank, 255 if it needs no row
   float weights[MAX_TOKENS][PAIRS];
 };
 
@@ -64,6 +66,7 @@ struct Placement {
 
 struct CommContext {
   u8* windows[MAX_RANKS];  // every rank's, as mapped into this process
+  u64* flags_at[MAX_RANKS];  // this rank's flags in each of them
   State* state;
   u64* failure_on_host;
   Sent* sent;

@@ -41,9 +41,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
   pdl_wait();
   if (halves & OPEN) pdl_launch_dependents();
   Epoch epoch = current_epoch(comm);
-  // In the expert layout one more chunk counts.
-  const u32 senders = chunks_for(items_to_send(input), gridDim.x - EXPERT_LAYOUT);
-  const u32 chunks = senders + EXPERT_LAYOUT;
+  const bool in_waves = EXPERT_LAYOUT && input.in_waves, counts = EXPERT_LAYOUT && !in_waves;
+  const u32 senders = chunks_for(items_to_send(input), gridDim.x - counts);
+  const u32 chunks = senders + counts;
   for (; chunk < gridDim.x; chunk = claim_chunk(comm)) {
     if (chunk >= chunks) continue;
     if (EXPERT_LAYOUT && chunk == senders) {
@@ -51,9 +51,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
       release_if_uncombined(comm, epoch);
       scratch.counter.put(comm, input, epoch.failed);
     } else {
-      send_rows(comm, input, epoch, chunk, senders, own_rows ? 1u << comm.rank : 0);
+      send_rows(comm, input, epoch, chunk, senders, in_waves ? ~0u : u32(!!own_rows) << comm.rank);
     }
-    signal_all(comm, epoch, CALL, chunk, chunks, input.tokens);
+    if (!in_waves) signal_all(comm, epoch, CALL, chunk, chunks, input.tokens);
   }
   pdl_launch_dependents();
   if (!(halves & RECEIVING)) return;

@@ -28,7 +28,12 @@ BadId = declared_struct(_FOLDER / "context.cuh", "exchange::BadId")
 DispatchInput = declared_struct(_FOLDER / "pairs.cuh", "exchange::DispatchInput")
 DispatchOutput = declared_struct(_FOLDER / "expand.cuh", "exchange::DispatchOutput")
 CombineCall = declared_struct(_FOLDER / "combine.cu", "CombineCall")
-_ARGUMENTS = {"dispatch": (DispatchInput, DispatchOutput), "combine": (CombineCall,), "gate": ()}
+_ARGUMENTS = {
+    "dispatch": (DispatchInput, DispatchOutput),
+    "combine": (CombineCall,),
+    "gate": (),
+    "waves": (DispatchInput,),
+}
 
 FLOAT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # `FloatType` in values.cuh
 QUANTIZATIONS = {None: 0, "fp8": 1, "int8": 2}  # `Quantization` in quantize.cuh
@@ -37,6 +42,10 @@ _SM_THREADS = 896
 # Up to this many arriving bytes per SM, latency counts for more than bytes in flight. CTAs then
 # take half an SM, so that the next kernel is already resident in the other half.
 _SMALL_BATCH_BYTES = 512 << 10
+_CTA_ITEMS = 4  # so that a small batch spreads over many SMs
+MAX_WAVES = 32
+WAVES_BYTES = 1 << 20  # of a rank's rows, from which a fused round sends them in waves
+DECODE_TOKENS = 256  # up to here a fused round takes kernels that are tuned for half as many
 _PIECE_BYTES = 512  # what a warp moves with one instruction
 
 
@@ -71,6 +80,11 @@ class Launch:
     source: KernelSource
     ctas: int
     threads: int
+    own_items: int = 0  # the work items for each of this rank's own tokens
+
+    def ctas_for(self, tokens: int) -> int:
+        """In a fused round, where no work depends on what arrives."""
+        return min(self.ctas, 2 + tokens * self.own_items // _CTA_ITEMS)
 
 
 @dataclass(frozen=True)
@@ -85,9 +99,14 @@ class Plan:
     expert: LayoutPlan
     rank: LayoutPlan
     gate: Launch
+    # For fused rounds, where max_tokens is large enough for them.
+    decode: LayoutPlan | None
+    waves: Launch | None
 
     def launches(self) -> list[Launch]:
-        return [*vars(self.expert).values(), *vars(self.rank).values(), self.gate]
+        fused = [self.decode.dispatch, self.decode.combine] if self.decode else []
+        fused += [self.waves] if self.waves else []
+        return [*vars(self.expert).values(), *vars(self.rank).values(), self.gate, *fused]
 
 
 def sized_structs(config: MoEConfig, world_size: int) -> tuple[Struct, Struct]:
@@ -118,6 +137,7 @@ def window_constants(config: MoEConfig, world_size: int, threads: int, profile: 
         "PAIRS": pairs_per_token(config),
         "HIDDEN": config.hidden,
         "MAX_TOKENS": config.max_tokens,
+        "WAVES": min(max(sizes), MAX_WAVES),
         "SHARED_RANKS": config.shared_ranks,
         "MAX_LOCAL_EXPERTS": max(sizes),
         "MIN_LOCAL_EXPERTS": min(size for size in sizes[config.shared_ranks :] if size),
@@ -138,6 +158,7 @@ class _Half:
     """How a sending or receiving half cuts its rows into items of `unroll` pieces."""
 
     unroll: int
+    row_items: int
     items: int
 
     @classmethod
@@ -146,54 +167,59 @@ class _Half:
         pieces, unroll = -(-row_bytes // _PIECE_BYTES), 1
         while unroll < min(most, pieces) and rows * -(-pieces // unroll) > 16 * sms:
             unroll *= 2
-        return cls(unroll, rows * -(-pieces // unroll))
+        return cls(unroll, row_items := -(-pieces // unroll), rows * row_items)
 
 
 def make_plan(config: MoEConfig, world_size: int, sms: int, profile: bool = False) -> Plan:
-    own, arriving = config.max_tokens, config.max_tokens * world_size
     value_row = config.hidden * config.dtype.itemsize
     payload_row = config.hidden * payload_dtype(config).itemsize
-    resident = 2 if arriving * value_row <= sms * _SMALL_BATCH_BYTES else 1
-    threads = _SM_THREADS // resident
-    common = window_constants(config, world_size, threads, profile)
     private = CommContext, State, *sized_structs(config, world_size)
 
-    def launch(name: str, ctas: int, **constants: int) -> Launch:
+    def source(name: str, threads: int, **constants: int) -> KernelSource:
+        common = window_constants(config, world_size, threads, profile)
         structs = *private, *_ARGUMENTS[name]
-        source = KernelSource(_FOLDER / f"{name}.cu", name, common | constants, structs)
-        return Launch(source, ctas, threads)
+        return KernelSource(_FOLDER / f"{name}.cu", name, common | constants, structs)
 
-    def halves(name: str, send: _Half, receive: _Half, **constants: int) -> Launch:
-        # At least two CTAs, as dispatch counts in a chunk of its own.
-        ctas = max(2, min(sms, -(-max(send.items, receive.items) // 4), MAX_SIGNALS))
-        return launch(
-            name,
-            ctas,
-            CTAS_PER_SM=resident,
-            SEND_UNROLL=send.unroll,
-            RECEIVE_UNROLL=receive.unroll,
-            **constants,
-        )
+    def resident(own: int) -> int:
+        return 2 if own * world_size * value_row <= sms * _SMALL_BATCH_BYTES else 1
 
-    def layout_plan(expert: bool) -> LayoutPlan:
-        expand = _Half.cut(arriving if expert else 0, payload_row, sms)
+    def layout_plan(expert: bool, own: int) -> LayoutPlan:
+        """Its kernels serve any batch, and are tuned for `own` tokens on each rank."""
+        arriving, threads = own * world_size, _SM_THREADS // resident(own)
+
+        def halves(name: str, send: _Half, receive: _Half, **constants: int) -> Launch:
+            # At least two CTAs, as dispatch counts in a chunk of its own.
+            ctas = max(2, min(sms, -(-max(send.items, receive.items) // _CTA_ITEMS), MAX_SIGNALS))
+            constants |= {"SEND_UNROLL": send.unroll, "RECEIVE_UNROLL": receive.unroll}
+            constants |= {"CTAS_PER_SM": resident(own), "EXPERT_LAYOUT": expert}
+            own_half = send if name == "dispatch" else receive
+            return Launch(source(name, threads, **constants), ctas, threads, own_half.row_items)
 
         def dispatch(row_bytes: int, quantize: str | None) -> Launch:
-            send, kind = _Half.cut(own, row_bytes, sms), QUANTIZATIONS[quantize]
-            return halves("dispatch", send, expand, QUANTIZE=kind, EXPERT_LAYOUT=expert)
+            expand = _Half.cut(arriving if expert else 0, payload_row, sms)
+            send = _Half.cut(own, row_bytes, sms)
+            return halves("dispatch", send, expand, QUANTIZE=QUANTIZATIONS[quantize])
 
         combine = halves(
             "combine",
             _Half.cut(arriving, value_row, sms),
             _Half.cut(own, value_row, sms, most=2),
             PUSH=expert and config.combine == "exact",
-            EXPERT_LAYOUT=expert,
         )
         return LayoutPlan(
             dispatch(value_row, config.quantize), dispatch(payload_row, None), combine
         )
 
-    return Plan(layout_plan(True), layout_plan(False), launch("gate", 1))
+    most, decode, waves = config.max_tokens, None, None
+    fusable = world_size > 1 and config.combine == "exact"
+    if fusable and most > DECODE_TOKENS:
+        decode = layout_plan(True, DECODE_TOKENS // 2)
+    if fusable and most * payload_row >= WAVES_BYTES:
+        # One CTA counts. An SM copies about 40 GB/s, so an eleventh of them fills NVLink.
+        waves = Launch(source("waves", _SM_THREADS), 1 + -(-sms // 11), _SM_THREADS)
+    gate_threads = _SM_THREADS // resident(most)
+    gate = Launch(source("gate", gate_threads), 1, gate_threads)
+    return Plan(layout_plan(True, most), layout_plan(False, most), gate, decode, waves)
 
 
 def example_sources(arch: str) -> list[KernelSource]:
@@ -230,4 +256,6 @@ def example_sources(arch: str) -> list[KernelSource]:
         for config, world in configs
         for launch in make_plan(config, world, 132, profile=world == 2).launches()
     ]
+    streamed = make_plan(replace(default, max_tokens=256, quantize="fp8"), 8, 132).waves
+    sources += [streamed.source] if streamed else []
     return list({source.text(): source for source in sources}.values())

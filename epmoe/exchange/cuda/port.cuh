@@ -19,19 +19,52 @@ struct ExpertPort {
     DEVICE u32 slot() const { return source * exchange::MAX_TOKENS + number / exchange::PAIRS; }
   };
 
+  // In shared memory, for the length of the kernel.
+  struct Progress {
+    u64 epoch;
+    int tokens[SOURCES];
+    int landed[SOURCES];  // the waves of each source that are known to have landed
+  };
+
   const CommContext& comm;
+  Progress& progress;
 
   // By every thread of every CTA, in place of pdl_wait() and pdl_launch_dependents(). Returns
-  // whether all sources have arrived. `scratch` is SOURCES words of shared memory.
-  DEVICE bool wait_for_dispatch(int* scratch) const {
+  // whether all sources' pairs have arrived. `beside_waves` says that the kernel before this one is
+  // waves.cu. Its first signal then stands for all that came before, and `leave` waits for its end.
+  DEVICE bool wait_for_dispatch(bool beside_waves) const {
     // May precede pdl_wait(): dispatch has waited for the last kernel that changed the epoch.
     const exchange::Epoch epoch = exchange::current_epoch(comm);
-    pdl_wait();
+    if (!beside_waves) pdl_wait();
     pdl_launch_dependents();
-    if (!exchange::wait_for_all(comm, epoch, exchange::DISPATCH + 1, scratch)) return false;
+    if (threadIdx.x == 0) progress.epoch = epoch.number;
+    if (!wait_for_all(comm, epoch, exchange::DISPATCH + 1, progress.tokens, progress.landed))
+      return false;
     exchange::advance(comm, epoch, true);
     return true;
   }
+
+  // By one warp, always the same. If the wait fails the rows hold anything, which the combine that
+  // follows will not use.
+  DEVICE void wait_for_rows(u32 expert) const {
+    const int source = lane_id_unhoisted(), wave = exchange::wave_of(expert);
+    if (source < SOURCES && progress.landed[source] <= wave) {
+      const u64* flags = exchange::flags_from(comm, source, progress.epoch) + 1;
+      // A wave's signal vouches for the earlier ones, and the last spares every further wait.
+      int known = exchange::WAVES;
+      const auto landed = [&](int which) { return ld_acquire_sys(flags + which) == progress.epoch; };
+      if (!landed(exchange::WAVES - 1)) {
+        const u64 notice =
+            exchange::wait_until(comm, source, [&] { return landed(wave); }, [] { return false; });
+        if (notice) exchange::publish_failure(comm, notice);
+        if (!notice) known = wave + 1;
+      }
+      progress.landed[source] = known;
+    }
+    __syncwarp();
+  }
+
+  DEVICE void leave() const { pdl_wait(); }
 
   // A run is one source's pairs for one local expert.
   static DEVICE u32 run_index(u32 source, u32 expert) {

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from epmoe.exchange.cuda.backend import CudaBackend
-from epmoe.exchange.cuda.plan import Call, Halves, Routing
+from epmoe.exchange.cuda.plan import DECODE_TOKENS, WAVES_BYTES, Call, Halves, Routing
 from epmoe.jit import address
 
 
@@ -16,12 +16,24 @@ class ExpertPort:
 
     def __init__(self, backend: CudaBackend) -> None:
         self._backend, self.comm = backend, backend.comm
-        self._dispatch = backend.prepare(backend.plan.expert.dispatch)
-        self._combine = backend.prepare(backend.plan.expert.combine)
-        self._input, self._call = self._dispatch.args.input, self._combine.args.call
+        plan = backend.plan
+        self._sizes = [
+            (layout, backend.prepare(layout.dispatch), backend.prepare(layout.combine))
+            for layout in (plan.decode or plan.expert, plan.expert)
+        ]
+        self._waves = plan.waves and backend.prepare(plan.waves)
+        self._tokens = -1
         regions, rank = backend.regions, self.comm.rank
+        self._row_bytes = regions["rows"][0, 0].nbytes
         # Of this rank's tokens as dispatch quantised them, and of their scales.
         self.own_rows = regions["rows"][rank].data_ptr(), regions["scales"][rank].data_ptr()
+
+    def _size_for(self, tokens: int) -> None:
+        layout, self._dispatch, self._combine = self._sizes[tokens > DECODE_TOKENS]
+        self._dispatch.config.ctas = layout.dispatch.ctas_for(tokens)
+        self._combine.config.ctas = layout.combine.ctas_for(tokens)
+        self._input, self._call = self._dispatch.args.input, self._combine.args.call
+        self._tokens, self._is_large = tokens, tokens * self._row_bytes >= WAVES_BYTES
 
     def send(
         self,
@@ -31,18 +43,29 @@ class ExpertPort:
         active: Tensor | None,
         keep_own: bool,
         stream: int,
-    ) -> None:
-        """With `keep_own`, every row also goes to `own_rows`."""
+    ) -> bool:
+        """With `keep_own`, every row also goes to `own_rows`.
+
+        Returns whether the rows go in waves. The experts' kernel must then be the next launch.
+        """
+        if tokens != self._tokens:
+            self._size_for(tokens)
         backend, given = self._backend, self._input
-        given.x, given.tokens, given.keeps_own = x, tokens, keep_own
+        has_gate = backend.capped or backend.gated
+        waves = self._waves if self._is_large and not has_gate else None
+        given.x, given.tokens, given.in_waves = x, tokens, waves is not None
+        given.keeps_own = keep_own or waves is not None
         given.ids, given.ids_are_wide, given.weights, given.weight_type = routing
         given.active = None if active is None else active.data_ptr()
         given.active_per_pair = active is not None and active.dim() == 2
         if backend.gated:
             backend.gate(Call.RELEASE)
-        has_gate = backend.capped or backend.gated
         self._dispatch.args.halves = Halves.SENDING if has_gate else Halves.SENDING | Halves.OPEN
         self._dispatch(stream)
+        if waves is not None:
+            waves.args.input = given
+            waves(stream)
+        return waves is not None
 
     def admit_experts(self) -> None:
         """Ahead of a kernel that takes every SM and then waits for a dispatch."""

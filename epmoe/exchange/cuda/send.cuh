@@ -59,6 +59,16 @@ DEVICE void remember(const CommContext& comm, const Item& item, float weight,
   if (to.bad) comm.state->bad_id.note(item.choice.id, item.token, lane_id());
 }
 
+DEVICE void plan_waves(const CommContext& comm, const Item& item, const Destination& to) {
+  u64 waves = ~0ull;
+#pragma unroll
+  for (int rank = 0; rank < WORLD; ++rank) {
+    const bool leaves = to.rank == rank && rank != comm.rank;
+    waves ^= u64(255 ^ __reduce_min_sync(ALL_LANES, leaves ? wave_of(to.local) : 255)) << 8 * rank;
+  }
+  if (lane_id() == 0) comm.sent->waves[item.token] = waves;
+}
+
 DEVICE void put_row(const CommContext& comm, const DispatchInput& in, const Item& item, u32 ranks,
                     float peak) {
   const u64 slot = comm.rank * MAX_TOKENS + item.token;
@@ -99,6 +109,7 @@ DEVICE void send_rows(const CommContext& comm, const DispatchInput& in, Epoch& e
     const float weight = item.weight(in);
     put_pairs(comm, item, weight, to, ranks);
     if (item.segment == Input::PER_ROW - 1) remember(comm, item, weight, to, ranks);
+    if (EXPERT_LAYOUT && in.in_waves && item.segment == 0) plan_waves(comm, item, to);
     if (++number % RUN == 0) {
       items.take(comm.state->sending);
       number = items.current * RUN;

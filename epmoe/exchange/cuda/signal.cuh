@@ -5,8 +5,9 @@
 
 namespace exchange {
 
-// The expert layout adds 1. A window that was never signalled holds 0.
-enum Call : u32 { RELEASE = 0, DISPATCH = 2, COMBINE = 4 };
+// The expert layout adds 1. A window that was never signalled holds 0. IN_WAVES is a dispatch in the
+// expert layout whose first chunk brings all but the rows, and whose chunk 1 + w is wave w.
+enum Call : u32 { RELEASE = 0, IN_WAVES = 1, DISPATCH = 2, COMBINE = 4 };
 
 // A launch runs either half or both. With OPEN, the next kernel claims no chunk, so PDL may
 // launch it before this one has made its claims.
@@ -82,8 +83,17 @@ DEVICE u64 wait_until(const CommContext& comm, int source, Arrived arrived, Astr
   }
 }
 
-// Merges the threads' notices. The first failure is kept, shown to the host and passed on, so
-// that every rank blames the same culprit and not those who were waiting for it.
+// By one thread. The first failure is kept, shown to the host and passed on, so that every rank
+// blames the same culprit and not those who were waiting for it.
+DEVICE void publish_failure(const CommContext& comm, u64 notice) {
+  if (atomicCAS(&comm.state->failure, 0ull, notice)) return;
+  st_relaxed_sys(comm.failure_on_host, notice);
+#pragma unroll 1
+  for (int peer = 0; peer < WORLD; ++peer)
+    st_release_sys(comm.region<u64>(peer, NOTICES_OFFSET) + comm.rank, notice);
+}
+
+// Merges the threads' notices.
 __device__ __noinline__ void record_failure(const CommContext& comm, u64 notice) {
   u32 ranks = 0, fault = 0;
 #pragma unroll 1
@@ -92,12 +102,7 @@ __device__ __noinline__ void record_failure(const CommContext& comm, u64 notice)
 #pragma unroll 1
   for (int rank = 0; rank < WORLD; ++rank)
     if (__syncthreads_or(fault_of(notice) == fault && (notice >> rank & 1))) ranks |= 1u << rank;
-  const u64 merged = make_notice(fault, ranks);
-  if (threadIdx.x || !fault || atomicCAS(&comm.state->failure, 0ull, merged)) return;
-  st_relaxed_sys(comm.failure_on_host, merged);
-#pragma unroll 1
-  for (int peer = 0; peer < WORLD; ++peer)
-    st_release_sys(comm.region<u64>(peer, NOTICES_OFFSET) + comm.rank, merged);
+  if (threadIdx.x == 0 && fault) publish_failure(comm, make_notice(fault, ranks));
 }
 
 // The CTA's verdict on a wait, and the barrier that extends each thread's acquire to all.
@@ -109,9 +114,12 @@ DEVICE bool all_arrived(const CommContext& comm, bool failed_before, u64 notice)
 
 // One flag for each chunk of `source`. Two sets take turns, so that a rank that is one
 // epoch ahead does not erase a signal before it is read.
-DEVICE u64* flags_of(const CommContext& comm, int owner, int source, const Epoch& epoch) {
-  const u32 set = epoch.number & 1;
-  return comm.region<u64>(owner, SIGNALS_OFFSET) + (source * 2 + set) * MAX_SIGNALS;
+DEVICE const u64* flags_from(const CommContext& comm, int source, u64 epoch) {
+  return comm.region<u64>(comm.rank, SIGNALS_OFFSET) + (source * 2 + epoch % 2) * MAX_SIGNALS;
+}
+
+DEVICE u64* flags_to(const CommContext& comm, int peer, u64 epoch) {
+  return comm.flags_at[peer] + epoch % 2 * MAX_SIGNALS;
 }
 
 // The first chunk's flag. It is written in every epoch, so 31 bits of the number are enough.
@@ -123,7 +131,8 @@ struct Header {
     return epoch.number << 33 | u64(call) << 30 | (chunks - 1) << 21 | tokens;
   }
   DEVICE bool belongs_to(const Epoch& epoch) const { return !((word ^ epoch.number << 33) >> 33); }
-  DEVICE u32 call() const { return word >> 30 & 7; }
+  DEVICE bool in_waves() const { return (word >> 30 & 7) == IN_WAVES; }
+  DEVICE u32 call() const { return in_waves() ? DISPATCH + 1 : word >> 30 & 7; }
   DEVICE u32 chunks() const { return (word >> 21 & 511) + 1; }
   DEVICE u32 tokens() const { return word & (1 << 21) - 1; }
 };
@@ -142,18 +151,20 @@ DEVICE void signal_all(const CommContext& comm, const Epoch& epoch, u32 call, u3
   if (chunk == 0) comm.state->receiving.reset();
   if (__syncthreads_or(epoch.failed) || threadIdx.x >= WORLD) return;
   const u64 word = chunk ? epoch.number : Header::of(epoch, call, chunks, tokens);
-  st_release_sys(flags_of(comm, threadIdx.x, comm.rank, epoch) + chunk, word);
+  st_release_sys(flags_to(comm, threadIdx.x, epoch.number) + chunk, word);
 }
 
 DEVICE bool has_released(const CommContext& comm, int source, const Epoch& epoch) {
   return ld_acquire_sys(comm.region<u64>(comm.rank, RELEASES_OFFSET) + source) >= epoch.number;
 }
 
-// Waits for every chunk of every rank, a thread to a flag, and notes each rank's T.
-DEVICE bool wait_for_all(const CommContext& comm, const Epoch& epoch, u32 call, int* tokens_of) {
+// Waits for every chunk of every rank, a thread to a flag, and notes each rank's T. With
+// `landed` it waits for no wave, and notes there how many of each rank's need no further wait.
+DEVICE bool wait_for_all(const CommContext& comm, const Epoch& epoch, u32 call, int* tokens_of,
+                         int* landed = nullptr) {
   constexpr u32 WATCHERS = WARPS / WORLD * 32;  // for each source
   const int source = warp_id() % WORLD;
-  const u64* flags = flags_of(comm, comm.rank, source, epoch);
+  const u64* flags = flags_from(comm, source, epoch.number);
   u64 notice = 0;
   const auto astray = [&] { return call >= COMBINE && has_released(comm, source, epoch); };
   u32 chunk = warp_id() / WORLD * 32 + lane_id();
@@ -165,12 +176,13 @@ DEVICE bool wait_for_all(const CommContext& comm, const Epoch& epoch, u32 call, 
       header.word = ld_relaxed_sys(flags);
       const u64 word = ld_acquire_sys(flags + chunk);
       if (chunk == 0) header.word = word;
-      if (header.belongs_to(epoch)) chunks = header.chunks();
+      if (header.belongs_to(epoch)) chunks = landed && header.in_waves() ? 1 : header.chunks();
       return chunk == 0 ? header.belongs_to(epoch) : word == epoch.number || chunk >= chunks;
     }, astray);
     if (chunk == 0 && !notice) {
       if (header.call() != call) notice = make_notice(FAULT_OUT_OF_STEP, 1u << source);
       tokens_of[source] = header.tokens();
+      if (landed) landed[source] = header.in_waves() ? 0 : WAVES;
       if (PROFILE && blockIdx.x == 0) comm.state->waited_ns[source] += globaltimer() - start;
     }
   }
@@ -186,7 +198,7 @@ DEVICE void release_if_uncombined(const CommContext& comm, Epoch& epoch) {
     const int peer = threadIdx.x;
     st_release_sys(comm.region<u64>(peer, RELEASES_OFFSET) + comm.rank, epoch.number);
     const auto combines = [&] {
-      const Header header{ld_acquire_sys(flags_of(comm, comm.rank, peer, epoch))};
+      const Header header{ld_acquire_sys(flags_from(comm, peer, epoch.number))};
       return header.belongs_to(epoch) && header.call() >= COMBINE;
     };
     notice = wait_until(comm, peer, [&] { return has_released(comm, peer, epoch); }, combines);

@@ -57,7 +57,17 @@ DEVICE u64 ld_relaxed_sys(const u64* address) {
   return value;
 }
 
-// GPU scope: for a kernel's own counters. No peer may depend on these.
+// GPU scope: for a kernel's own counters. A peer may depend on these only through a system-scope
+// release that follows them.
+DEVICE u32 atom_acq_rel_gpu_inc(u32* counter, u32 last) {
+  u32 before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(counter), "r"(last)
+               : "memory");
+  return before;
+}
+
 DEVICE void red_release_gpu_add(u32* counter, u32 amount) {
   asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
 }

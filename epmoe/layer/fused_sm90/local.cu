@@ -82,7 +82,7 @@ DEVICE void sort_pairs(SharedStorage& s, const Params& p, const LocalPairs& pair
       const uint4 four = reinterpret_cast<const uint4*>(keys)[i];
       place += (four.x < key) + (four.y < key) + (four.z < key) + (four.w < key);
     }
-    s.sorted_pairs[place] = threadIdx.x;
+    s.inbox[place] = threadIdx.x;
     if (speaks) s.runs[place].y = expert << 16 | s.runs[expert].x;
     // With a token or two, CTAs are bound by their own loads, which a prefetch would delay.
     if (place == 0 && pairs.count > 16) prefetch_first_weights(p, expert);
@@ -97,7 +97,7 @@ extern "C" __global__ void __launch_bounds__(CTA_THREADS, 1)
   // With many pairs, the first experts are likely to get some.
   if (threadIdx.x == CTA_THREADS - 1 && !sorts) prefetch_first_weights(p);
   SharedStorage& s = prepare_cta(maps);
-  const LocalInbox inbox = {rows, s.runs, sorts ? s.sorted_pairs : rows.slots,
+  const LocalInbox inbox = {rows, s.runs, sorts ? s.inbox : rows.slots,
                             sorts ? pairs.count : 0};
   if (sorts) {
     for (u32 i = threadIdx.x; i < CACHED_RUNS; i += CTA_THREADS) s.runs[i] = {};

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from epmoe.jit.structs import Struct
 from epmoe.labels import labelled
 from epmoe.layer.fused_sm90.one_token import COUNTER_WORDS, OneToken, tiled_for_one_token
 from epmoe.layer.fused_sm90.round import FusedRound
-from epmoe.layer.fused_sm90.tilings import gathering
+from epmoe.layer.fused_sm90.tilings import gathering, token_ranges
 from epmoe.layer.parts import Experts, SharedExperts
 from epmoe.layer.rounds import Parts
 from epmoe.routing.few_tokens import NO_ROUTING
@@ -56,15 +55,6 @@ def _kernels(
     return dict(zip(shapes, kernels, strict=True))
 
 
-def _ranges(shape_for: Callable[[int], Shape], low: int, high: int) -> dict[Shape, int]:
-    """The most tokens that each shape serves, ascending. Each serves one range, so bisect."""
-    first, last = shape_for(low), shape_for(high)
-    if first == last or high - low < 2:
-        return {first: low} | {last: high}
-    middle = (low + high) // 2
-    return _ranges(shape_for, low, middle) | _ranges(shape_for, middle, high)
-
-
 class LocalRound(FusedRound):
     """The call's own T picks the tiling and sizes the scratch memory."""
 
@@ -78,7 +68,7 @@ class LocalRound(FusedRound):
             staged = self._staged_shape(experts, pairs)
             return gathering(staged, pairs / config.num_experts, count / sms)
 
-        self._count, self._most_tokens = count, _ranges(shape_for, 1, config.max_tokens)
+        self._count, self._most_tokens = count, token_ranges(shape_for, 1, config.max_tokens)
         words = [counter_words(s, count, t * config.top_k) for s, t in self._most_tokens.items()]
         self._counters, self._token_counters = self._zeros(max(words)), self._zeros(COUNTER_WORDS)
         # All that any batch needs is compiled now, and never while serving.

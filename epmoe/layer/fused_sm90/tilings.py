@@ -1,5 +1,7 @@
 """The tilings of the fused layer's kernel, and the rule that picks one."""
 
+from collections.abc import Callable
+
 from epmoe.experts.sm90.shapes import LARGE, LARGE_TOKENS_A, SMALL, SMALL_TOKENS_A, Shape
 
 # Gathered rows cannot be multicast, so none has a cluster. With two consumers an SM can read twice
@@ -32,3 +34,12 @@ def gathering(staged: Shape, mean_rows: float, experts_per_sm: float) -> Shape:
     else:
         tiling = FEW_ROWS if mean_rows <= 40 else SOME_ROWS
     return staged._replace(tiling=tiling, gathered=True)
+
+
+def token_ranges(shape_for: Callable[[int], Shape], low: int, high: int) -> dict[Shape, int]:
+    """The most tokens that each shape serves, ascending. Each serves one range, so bisect."""
+    first, last = shape_for(low), shape_for(high)
+    if first == last or high - low < 2:
+        return {first: low} | {last: high}
+    middle = (low + high) // 2
+    return token_ranges(shape_for, low, middle) | token_ranges(shape_for, middle, high)

@@ -5,6 +5,7 @@
 //
 // Its constants are those of experts/sm90/constants.cuh and of the exchange's port. cta.cuh has its
 // warp roles and barriers.
+#define SPIN_LIMIT JIT_SPIN_LIMIT  // every warp may be held up by a wait for rows
 #include "experts/sm90/cta.cuh"
 #include "gather.cuh"
 #include "inbox.cuh"
@@ -13,13 +14,15 @@ static_assert(GATHERED && CLUSTER == 1 && ExpertPort::THREADS == CTA_THREADS);
 
 extern "C" __global__ void __launch_bounds__(CTA_THREADS, 1)
     fused_experts(const __grid_constant__ TensorMaps maps, const __grid_constant__ Params p,
-                  const __grid_constant__ CommContext comm) {
+                  const __grid_constant__ CommContext comm, int beside_waves) {
   if (threadIdx.x == CTA_THREADS - 1) prefetch_first_weights(p);
   SharedStorage& s = prepare_cta(maps);
-  const Inbox inbox = {{comm}, s.runs};
+  static_assert(sizeof(ExpertPort::Progress) <= sizeof s.inbox);
+  const Inbox inbox = {{comm, *reinterpret_cast<ExpertPort::Progress*>(s.inbox)}, s.runs};
   // A CTA whose wait fails claims no tile, so no other CTA waits for it.
-  const bool arrived = inbox.port.wait_for_dispatch(reinterpret_cast<int*>(s.staging));
+  const bool arrived = inbox.port.wait_for_dispatch(beside_waves);
   const u32 first_index = arrived ? claim_tile_index(p) : NO_TILE;
   inbox.cache_runs();
   run_cta(s, maps, p, inbox, first_index, [&](u32 warp) { gather(s, maps, p, inbox, warp); });
+  inbox.port.leave();
 }

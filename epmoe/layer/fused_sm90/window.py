@@ -3,6 +3,7 @@
 import functools
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,19 +20,24 @@ from epmoe.exchange.port import (
     is_profiled,
     port_constants,
     skip_experts,
+    timeout_of,
 )
 from epmoe.experts.sm90.launch import STRUCTS, GroupedGemms, counter_words
 from epmoe.experts.sm90.shapes import SMALL, Shape
 from epmoe.formats import BLOCK_FP8
 from epmoe.labels import labelled
 from epmoe.layer.fused_sm90.round import FusedRound
-from epmoe.layer.fused_sm90.tilings import gathering
+from epmoe.layer.fused_sm90.tilings import gathering, token_ranges
 from epmoe.layer.parts import Experts, SharedExperts
 from epmoe.layer.rounds import Parts
 
 
-def _source(config: MoEConfig, world: int, shape: Shape, profile: bool) -> jit.KernelSource:
+def _source(
+    config: MoEConfig, world: int, shape: Shape, profile: bool, timeout: float = 60
+) -> jit.KernelSource:
     constants = port_constants(config, world, shape.threads(), profile) | shape.constants()
+    # Rounded up to a power of two, so that most timeouts share their kernels.
+    constants["SPIN_LIMIT"] = 1 << int(timeout + 60).bit_length()
     path = Path(__file__).with_suffix(".cu")
     return jit.KernelSource(path, "fused_experts", constants, (*STRUCTS, CommContext))
 
@@ -54,14 +60,24 @@ def example_sources(arch: str) -> list[jit.KernelSource]:
 
 
 @functools.cache
-def _kernel(
-    config: MoEConfig, world: int, shape: Shape, profile: bool, device: torch.device
-) -> jit.Kernel:
-    return jit.load_kernels([_source(config, world, shape, profile)], device)[0]
+def _kernels(
+    config: MoEConfig,
+    world: int,
+    shapes: tuple[Shape, ...],
+    profile: bool,
+    timeout: float,
+    device: torch.device,
+) -> dict[Shape, jit.Kernel]:
+    sources = [_source(config, world, shape, profile, timeout) for shape in shapes]
+    return dict(zip(shapes, jit.load_kernels(sources, device), strict=True))
 
 
 class WindowRound(FusedRound):
-    """This rank cannot know how many rows will come, so `max_tokens` picks its one tiling."""
+    """Any tiling serves any round, but this rank must pick one before it knows what will come.
+
+    Servers replay graphs of one size on all ranks, so a captured round takes the tiling for peers
+    with as many tokens as it has. An eager one may meet a prefill, and takes that for max_tokens.
+    """
 
     def __init__(self, exchange: Exchange, parts: Parts, batch_invariant: bool) -> None:
         super().__init__(exchange, parts, batch_invariant)
@@ -73,24 +89,34 @@ class WindowRound(FusedRound):
         self._keeps_own = wanted is not None and wanted == config.quantize
         if not count:
             return
-        self._shape = gathering(
-            self._staged_shape(experts, self._capacity),
-            config.max_tokens * world * config.top_k / config.num_experts,
-            count / jit.sm_count(self._device),
-        )
-        self._counters = self._zeros(counter_words(self._shape, count, self._capacity))
+        staged, sms = self._staged_shape(experts, self._capacity), jit.sm_count(self._device)
+
+        def shape_for(tokens: int) -> Shape:
+            return gathering(
+                staged, tokens * world * config.top_k / config.num_experts, count / sms
+            )
+
+        self._most_tokens = token_ranges(shape_for, 1, config.max_tokens)
+        words = (counter_words(shape, count, self._capacity) for shape in self._most_tokens)
+        self._counters = self._zeros(max(words))
         # Now: in mid-round, compiling would count against the peers' timeout.
         self._size_for(exchange, experts, 0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_eager": None, "_captured": None}
 
     def _size_for(self, exchange: Exchange, experts: Experts, tokens: int) -> int:
         if not self._capacity:
             return 0
-        if (shape := self._shape) not in self._launches:
-            form = exchange.world_size, shape, is_profiled(exchange), self._device
-            gemms = GroupedGemms(_kernel(self._config, *form), shape, experts._weights)
-            self._gemms = self._launches[shape] = gemms
-            self._prepared_for = ()
-        return self._gemms.scratch_bytes(self._capacity)
+        shapes = tuple(self._most_tokens)
+        if not self._launches:
+            form = is_profiled(exchange), timeout_of(exchange), self._device
+            for shape, kernel in _kernels(self._config, exchange.world_size, shapes, *form).items():
+                self._launches[shape] = GroupedGemms(kernel, shape, experts._weights)
+        fitting = next(shape for shape, most in self._most_tokens.items() if tokens <= most)
+        self._captured, self._eager = self._launches[fitting], self._launches[shapes[-1]]
+        self._prepared_for = ()
+        return max(gemms.scratch_bytes(self._capacity) for gemms in (self._captured, self._eager))
 
     def _launch(
         self,
@@ -107,21 +133,28 @@ class WindowRound(FusedRound):
     ) -> None:
         gates = None if shared is None else shared._gates(x, self._invariant)
         port, shared_rows = begin_round(exchange), None
-        port.send(x.data_ptr(), tokens, routing, active, self._keeps_own, stream)
-        if shared is not None and tokens:
-            shared_rows = self._run_shared(shared, x, port.own_rows if self._keeps_own else None)
+        in_waves = port.send(x.data_ptr(), tokens, routing, active, self._keeps_own, stream)
+        own_rows = port.own_rows if self._keeps_own else None
+        if shared is not None and tokens and not in_waves:
+            shared_rows = self._run_shared(shared, x, own_rows)
         if self._capacity:
-            self.fused_experts(port, scratch, stream)
+            self.fused_experts(port, in_waves, scratch, stream)
         else:
             skip_experts(exchange)
+        if shared is not None and in_waves:
+            shared_rows = self._run_shared(shared, x, own_rows)
         port.sum(out.data_ptr(), tokens, shared_rows, gates, stream)
         end_round(exchange)
 
     @labelled
-    def fused_experts(self, port: ExpertPort, scratch: int, stream: int) -> None:
-        gemms = self._gemms
-        if (scratch, port.comm) != self._prepared_for:
+    def fused_experts(self, port: ExpertPort, in_waves: bool, scratch: int, stream: int) -> None:
+        gemms = self._eager
+        if gemms is not self._captured and torch.cuda.is_current_stream_capturing():
+            gemms = self._captured
+        if (wanted := (gemms, in_waves, scratch, port.comm)) != self._prepared_for:
             gemms.use_memory(self._capacity, self._counters.data_ptr(), scratch)
-            gemms.launch.args.comm, self._prepared_for = port.comm, (scratch, port.comm)
+            gemms.interleave(in_waves)  # so that the results cross the link all the while
+            gemms.launch.args.comm, gemms.launch.args.beside_waves = port.comm, in_waves
+            self._prepared_for = wanted
         port.admit_experts()
         gemms.launch(stream)

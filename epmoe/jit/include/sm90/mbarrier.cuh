@@ -8,14 +8,18 @@ DEVICE bool elect_one_sync() {
   return elected;
 }
 
+// In seconds, roughly. A kernel whose CTAs may wait for a peer adds that wait's own deadline.
+#ifndef SPIN_LIMIT
+#define SPIN_LIMIT 60
+#endif
+
 // For waits on CTAs of the same launch that are already running. Only a defect can make one last,
-// so after about a minute it traps.
+// so it then traps.
 template <class Done> DEVICE void spin_until(Done done) {
-  constexpr u32 LIMIT = 60;  // in units of 2^30 ns
   if (done()) return;
   const u32 start = globaltimer() >> 30;
   while (!done()) {
-    if (u32(globaltimer() >> 30) - start > LIMIT) __trap();
+    if (u32(globaltimer() >> 30) - start > SPIN_LIMIT) __trap();
   }
 }
 
