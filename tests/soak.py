@@ -5,6 +5,7 @@
 Ranks that share a GPU need MPS. A script of rounds, with mixed layouts, uneven batches and
 uncombined dispatches, is checked against the reference once. A new exchange, whose step number is
 about to wrap, then replays it under random delays, with payloads scaled anew for each replay.
+On Hopper, fused layers follow for a twentieth as many rounds, with and without waves.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import time
 import torch
 from harness import Ranks
 from harness.rounds import SMALL, SMALL_REDUCED, Round, poison
+from layer.test_fused import drift
 
 SCRIPT_ROUNDS = 125
 DELAY_PATTERNS = 4
@@ -139,6 +141,14 @@ def main():
                 f"{max(seconds):.1f} s, {sum(wrong)} wrong values",
                 flush=True,
             )
+            failed |= any(wrong)
+        on_hopper = device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+        for case in ("waves", "fp8_prefill") * on_hopper:
+            replays = options.rounds // 800
+            wrong = ranks.run(
+                drift, case, replays, world=options.ranks, device=device, timeout=3600
+            )
+            print(f"fused, {case}: {20 * replays} rounds, {sum(wrong)} wrong values", flush=True)
             failed |= any(wrong)
     finally:
         ranks.close()

@@ -32,10 +32,11 @@ def team(device):
 def test_the_standard_cells_have_targets_but_for_fp8_layers():
     assert Counter(cell.stage for cell in STANDARD) == {
         **{"route": 9, "group": 7, "exchange_rank": 6, "exchange_expert": 6, "ffn": 9},
-        **{"ffn_fp8": 9, "layer": 25, "host": 2, "host_layer": 4, "compile": 2, "growth": 3},
-        "serve": 10,
+        **{"ffn_fp8": 9, "layer": 27, "host": 2, "host_layer": 4, "compile": 2, "growth": 3},
+        **{"layer_link": 8, "serve": 10},
     }
-    assert all(bool(c.target) != ((c.stage, c.variant) == ("layer", "fp8")) for c in STANDARD)
+    untargeted = [c for c in STANDARD if (c.stage, c.variant) == ("layer", "fp8") and c.tokens > 1]
+    assert [cell for cell in STANDARD if not cell.target] == untargeted
     assert cell_table.select(STANDARD, cell_table.STAGES) == STANDARD
 
 

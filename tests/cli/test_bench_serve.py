@@ -30,9 +30,9 @@ GIB = 2**30
 
 def test_the_stage_has_its_targets_and_is_not_run_by_default():
     assert [(cell.tokens, cell.target) for cell in CELLS if not cell.is_fp8] == [
-        *((1, 1.10), (8, 1.10), (32, 1.06), (128, 1.06), (4096, 1.10))
+        *((1, 1.18), (8, 1.10), (32, 1.06), (128, 1.06), (4096, 1.10))
     ]
-    assert [cell.target for cell in CELLS if cell.is_fp8] == [1.12, 1.12, 1.09, 1.09, 1.10]
+    assert [cell.target for cell in CELLS if cell.is_fp8] == [1.25, 1.12, 1.09, 1.09, 1.10]
     stages = {cell.stage for cell in chosen_cells(SETTINGS)}
     assert "host_layer" in stages and "serve" not in stages
 

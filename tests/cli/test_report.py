@@ -285,6 +285,13 @@ def test_layers_and_fp8_show_their_memory_and_error(tmp_path):
     assert fp8_row[0] == "default fp8"
 
 
+def test_a_layer_on_a_stand_in_link_says_so(tmp_path):
+    cell = CELL | {"stage": "layer_link", "peers_us": {}, "shared_gpu": False}
+    page = report(tmp_path / "out", store(tmp_path / "in", cell))
+    assert page.rows[-2][3:5] == ["epmoe", "floor"] and float(page.rows[-1][4]) == 2
+    assert "stand-in link" in (tmp_path / "out/index.html").read_text()
+
+
 def test_an_engine_shows_wall_and_busy_time_and_a_layer_call_its_limit(tmp_path):
     alone = CELL | {"ranks": 1, "shared_gpu": False, "floor_us": None}
     decode = alone | {"stage": "serve", "epmoe_us": 4000, "peers_us": {"vllm": 5000}, "target": 1.1}

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is instal
 
 RELEASE, ACQUIRE, PDL_WAIT = "st.release.sys", "ld.acquire.sys", "griddepcontrol.wait"
 # As (the function that must have it, the instruction).
-WAIT = [("wait_for_all", ACQUIRE), ("read_notice", ACQUIRE), ("record_failure", RELEASE)]
+WAIT = [("wait_for_all", ACQUIRE), ("read_notice", ACQUIRE), ("publish_failure", RELEASE)]
 SIGNAL = [("signal_all", RELEASE)]
 SEE_RELEASE = [("has_released", ACQUIRE)]
 RELEASE_SLOTS = [("release_if_uncombined", RELEASE), ("release_if_uncombined", ACQUIRE)]
@@ -30,13 +30,14 @@ BETWEEN_GEMMS = [
     ("load_rows", "ld.acquire.gpu"),
     ("load_rows", "fence.proxy.async.global"),
 ]
-EXCHANGE_KERNELS = ("dispatch", "combine", "gate")
+EXCHANGE_KERNELS = ("dispatch", "waves", "combine", "gate")
 
 # How to weaken each call.
 WEAKER = {
     r"\bst_release_sys\(": "st_relaxed_sys(",
     r"\bld_acquire_sys\(": "ld_relaxed_sys(",
     r"\bld_acquire_gpu\(": "ld_relaxed_gpu(",
+    r"\batom_acq_rel_gpu_inc\(": "atomicInc(",
     r"\bred_release_gpu_add\(": "atomicAdd(",
     r"\b(fence_proxy_\w+|fence_mbarrier_init|__threadfence)\(\)": "void()",
 }
@@ -53,6 +54,8 @@ def required(source, arch):
         return WAIT + SEE_RELEASE + RELEASE_SLOTS + SIGNAL * (kernel == "dispatch") + pdl
     if kernel == "combine":  # its PDL wait puts a fused layer's stores before its release
         return WAIT + SEE_RELEASE + SIGNAL + pdl
+    if kernel == "waves":
+        return SIGNAL + [("finish_wave", "atom.acq_rel.gpu"), ("finish_wave", RELEASE)] + pdl
     if kernel == "one_token":
         meeting = [("meet_after_gemm1", name) for name in ("red.release.gpu", "ld.acquire.gpu")]
         return [*meeting, ("show_operand_to_wgmma", "fence.proxy.async.shared::cta"), *pdl]
@@ -66,7 +69,11 @@ def required(source, arch):
     if constants["GATHERED"] and constants["TOKENS_ARE_A"] and constants["BOX_M"] == 16:
         needs += [("decode_mainloop", "fence.proxy.async.shared::cta")]
     if kernel == "fused_experts":
-        return needs + WAIT + [("wait_for_dispatch", PDL_WAIT)]
+        return (
+            needs
+            + WAIT
+            + [("has_landed", ACQUIRE), ("wait_for_dispatch", PDL_WAIT), ("leave", PDL_WAIT)]
+        )
     return needs + pdl
 
 

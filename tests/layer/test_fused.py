@@ -12,6 +12,7 @@ from harness import on_ranks
 from harness.rounds import assert_same_bits, poison_window
 
 import epmoe
+from epmoe.exchange import StandInExchange
 from epmoe.jit.launcher import checked, driver
 from layer.test_layer import Model, make_config, tokens
 
@@ -94,10 +95,8 @@ def test_a_fused_round_leaves_alone_what_a_late_rank_still_pulls(rank):
         exchange.check()
 
 
-@NEEDS_HOPPER
-@on_ranks(4, 8, transports=GPU)
-@pytest.mark.parametrize("case", ["decode", "prefill", "fp8_decode", "waves", "fp8_prefill"])
-def test_many_rounds_with_ranks_that_drift(rank, case):
+def drift(rank, case, replays):
+    """Returns the values that were wrong in `replays` of 20 rounds, under random delays."""
     changes, options = CASES[case]
     config, delays = make_config(**changes), random.Random(rank.index)
     model = Form(config, rank.device, **options)
@@ -112,10 +111,17 @@ def test_many_rounds_with_ranks_that_drift(rank, case):
                 if delays.random() < 0.2:
                     torch.cuda._sleep(delays.randrange(200_000))
                 wrong += (layer(x) != out).sum()
-        for _ in range(100):
+        for _ in range(replays):
             graph.replay()
         exchange.check()
-    assert wrong == 0
+    return int(wrong)
+
+
+@NEEDS_HOPPER
+@on_ranks(4, 8, transports=GPU)
+@pytest.mark.parametrize("case", ["decode", "prefill", "waves", "fp8_decode", "fp8_prefill"])
+def test_many_rounds_with_ranks_that_drift(rank, case):
+    assert drift(rank, case, 100) == 0
 
 
 def launches(call):
@@ -215,10 +221,11 @@ def test_no_memory_is_taken_for_expanded_rows(rank):
 
 @NEEDS_HOPPER
 @on_ranks(2, transports=["symm_mem"])
-def test_an_exception_in_mid_round_ends_the_exchange(rank):
+def test_a_call_that_ran_out_of_memory_can_be_repeated(rank):
     config = make_config(max_tokens=1 << 18)
     with rank.exchange(config) as exchange:
-        layer, x = Form(config, rank.device).layer(exchange), tokens(rank, config, 3)
+        model, x = Form(config, rank.device), tokens(rank, config, 3)
+        layer = model.layer(exchange)
         torch.cuda.empty_cache()
         total = torch.cuda.get_device_properties(rank.device).total_memory
         torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**26) / total)
@@ -227,8 +234,7 @@ def test_an_exception_in_mid_round_ends_the_exchange(rank):
                 layer(x)
         finally:
             torch.cuda.set_per_process_memory_fraction(1.0)
-        with pytest.raises(epmoe.InputError, match="mid-round: close this exchange"):
-            layer(x)
+        model.assert_matches(layer(x), x)
 
 
 @NEEDS_HOPPER
@@ -243,6 +249,23 @@ def test_new_weights_are_read_and_another_form_is_refused(rank):
         with pytest.raises(epmoe.InputError, match="changed their dtype"):
             layer.half()(x)
         other.assert_matches(other.layer(exchange)(x), x)
+
+
+@NEEDS_HOPPER
+@on_ranks(1, transports=["symm_mem"])
+def test_a_wave_that_never_comes_ends_in_nan_and_an_error(rank):
+    config = make_config(**CASES["waves"][0])
+    model, x = Form(config, rank.device), tokens(rank, config, config.max_tokens)
+    size = epmoe.window_bytes(config, 2)
+    windows = [torch.zeros(size, dtype=torch.uint8, device=rank.device) for _ in range(2)]
+    with StandInExchange(config, 0, windows, timeout=1) as exchange:
+        layer = model.layer(exchange)
+        assert launches_after_logits(layer, x, rounds=1) == 5
+        assert not layer(x, rounds=1).isnan().any()
+        exchange._port._waves.config.ctas = 1  # which only counts
+        assert layer(x, rounds=1).isnan().all()
+        with pytest.raises(epmoe.PeerError, match="was silent for 1 s"):
+            exchange.check()
 
 
 class MaskingRouter(epmoe.Router):

@@ -12,6 +12,8 @@ RACED_STAGES = ("route", "group", *EXCHANGE_STAGES, *FFN_STAGES, "layer")
 COST_STAGES = ("host", "host_layer", "compile", "growth")
 DEFAULT_STAGES = RACED_STAGES + COST_STAGES
 STAGES = (*DEFAULT_STAGES, "layer_link", "serve")
+BOTH_FORMATS = ("layer", "layer_link", "serve")  # whose cells in FP8 have the variant "fp8"
+ONE_TOKEN_US = {None: 26, "fp8": 20}  # the most for a Qwen3-30B layer on one H200, by variant
 SERVER_TOKENS = 8192  # what a server sizes its exchange for
 DECODE_SEQUENCES, PREFILL_TOKENS = (1, 8, 32, 128), 4096  # the steps of `serve`
 FLOOR_MARGIN = 1.07  # a time within this many floors meets any target
@@ -71,19 +73,20 @@ def standard_cells(default: Model, deepseek: Model, qwen: Model) -> list[Cell]:
     nine = [(model, tokens) for model in (default, deepseek, qwen) for tokens in (8, 128, 4096)]
     cells += [Cell("ffn", m, t, 8, target=1.15 if m is qwen and t <= 128 else 1.0) for m, t in nine]
     cells += [Cell("ffn_fp8", m, t, 8, target=1.0 if t <= 128 else 0.9) for m, t in nine]
+    cells += [Cell("layer", qwen, 1, 1, variant, 1.0) for variant in ONE_TOKEN_US]
     cells += [Cell("layer", qwen, t, ranks, target=1.2) for ranks in (1, 4) for t in (8, 128)]
     cells += [
         Cell("layer", m, t, 8, target=1.2 if m is qwen and t <= 128 else 1.05) for m, t in nine
     ]
     cells += [Cell("layer", qwen, tokens, 1, "fp8") for tokens in (8, 128, 4096)]
     cells += [Cell("layer", model, tokens, 8, "fp8") for model, tokens in nine]
-    for model, variant, targets in (
+    for model, variant, floors in (
         (default, None, (1.08, 1.10)),
         (deepseek, None, (1.08, 1.10)),
         (qwen, None, (1.25, 1.25)),
         (deepseek, "fp8", (1.15, 1.15)),
     ):
-        sizes = zip((128, 4096), targets, strict=True)
+        sizes = zip((128, 4096), floors, strict=True)
         cells += [Cell("layer_link", model, t, 8, variant, target) for t, target in sizes]
     return [
         *cells,
@@ -95,14 +98,16 @@ def standard_cells(default: Model, deepseek: Model, qwen: Model) -> list[Cell]:
         Cell("growth", wide, 40960, variant="route", target=GROWTH),
         Cell("growth", wide, 40960, variant="group", target=GROWTH),
         Cell("growth", qwen, 40960, 2, variant="exchange", target=GROWTH),
-        *_serve_cells(qwen, None, small=1.10, large=1.06),
-        *_serve_cells(qwen, "fp8", small=1.12, large=1.09),
+        *_serve_cells(qwen, None, single=1.18, small=1.10, large=1.06),
+        *_serve_cells(qwen, "fp8", single=1.25, small=1.12, large=1.09),
     ]
 
 
-def _serve_cells(model: Model, variant: str | None, small: float, large: float) -> list[Cell]:
+def _serve_cells(
+    model: Model, variant: str | None, single: float, small: float, large: float
+) -> list[Cell]:
     targets = {count: small if count <= 8 else large for count in DECODE_SEQUENCES}
-    targets[PREFILL_TOKENS] = 1.10
+    targets |= {1: single, PREFILL_TOKENS: 1.10}
     return [Cell("serve", model, tokens, 1, variant, target) for tokens, target in targets.items()]
 
 
@@ -126,14 +131,16 @@ def select(
             if values:
                 of_stage = [cell for value in values for cell in _with(of_stage, key, value)]
         for cell in of_stage:
-            if cell not in chosen and (cell.ranks > 1 or stage not in EXCHANGE_STAGES):
+            if cell not in chosen and (
+                cell.ranks > 1 or stage not in (*EXCHANGE_STAGES, "layer_link")
+            ):
                 chosen.append(cells[cells.index(cell)] if cell in cells else cell)
     return chosen
 
 
 def _with(cells: list[Cell], key: str, value: Any) -> list[Cell]:
     matching = [cell for cell in cells if getattr(cell, key) == value]
-    movable = (cell for cell in cells if cell.stage in RACED_STAGES)
+    movable = (cell for cell in cells if cell.stage in (*RACED_STAGES, "layer_link"))
     return matching or [replace(cell, target=None, **{key: value}) for cell in movable]
 
 

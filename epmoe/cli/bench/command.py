@@ -7,7 +7,14 @@ from functools import partial
 from epmoe import ConfigError
 from epmoe.cli import compose, launch
 from epmoe.cli.bench import records
-from epmoe.cli.bench.cells import RACED_STAGES, Cell, scaled_for_cpu, select, standard_cells
+from epmoe.cli.bench.cells import (
+    BOTH_FORMATS,
+    RACED_STAGES,
+    Cell,
+    scaled_for_cpu,
+    select,
+    standard_cells,
+)
 from epmoe.cli.bench.contest import Outcome
 from epmoe.cli.bench.round_trip import config_for
 from epmoe.cli.bench.schedule import Machine, Schedule
@@ -35,7 +42,7 @@ def chosen_cells(settings: BenchSettings) -> list[Cell]:
     every = standard_cells(*map(compose.load_model, ("default", "deepseek_v3", "qwen3_30b")))
     if settings.weights:
         fp8 = settings.weights == "fp8"
-        every = [c for c in every if c.stage not in ("layer", "serve") or c.is_fp8 == fp8]
+        every = [c for c in every if c.stage not in BOTH_FORMATS or c.is_fp8 == fp8]
     cells = select(every, settings.stage_list, model, settings.token_list, settings.rank_list)
     if not cells:
         stages = ", ".join(settings.stage_list)
@@ -43,6 +50,8 @@ def chosen_cells(settings: BenchSettings) -> list[Cell]:
         raise ConfigError(
             f"the cells of {stages} {cause}model, tokens, ranks and weights match none"
         )
+    if not settings.on_gpu and any(cell.stage == "layer_link" for cell in cells):
+        raise ConfigError("the stage layer_link needs a GPU")
     if any(cell.stage == "serve" for cell in cells):
         serve.check_machine(settings)
     return cells if settings.on_gpu else [scaled_for_cpu(cell) for cell in cells]

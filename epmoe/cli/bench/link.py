@@ -7,6 +7,7 @@ seventh of NVLink's rate and carries a seventh of the traffic, so it is busy for
 import random
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -63,7 +64,9 @@ class Node:
     def call(self, exchange: StandInExchange, sets: int) -> Call:
         layers, size = [], self._sizes[exchange.rank]
         for weights in self.weight_sets[:sets]:
-            own = {name: t if t is None else t[:size] for name, t in vars(weights).items()}
+            own: dict[str, Any] = {
+                name: t if t is None else t[:size] for name, t in vars(weights).items()
+            }
             layers.append(MoELayer(exchange, self._router, Experts(**own), fused=True))
         return lambda number: layers[number](self.x[exchange.rank], rounds=1)
 
@@ -137,8 +140,13 @@ def _time_on_the_link(node: Node, contest: Contest, seed: int) -> None:
         alone(0)
         ours, ffn = (Replay(each, node.rotation, team) for each in (call, alone))
         timing, ffn_timing = time_replays([ours, ffn], team, contest.samples)
-        poison(ours.outputs[-1:])
-        check(lambda _: (ours(), ours.outputs[-1])[1])
+
+        def replayed(_: int) -> Any:
+            poison(ours.outputs[-1:])
+            ours()
+            return ours.outputs[-1]
+
+        check(replayed)
     contest.enter(OURS, timing, "fused, stand-in link")
     link_bytes = sum(rows.numel() for rows in expected)
     floors = {"ffn_us": ffn_timing.median, "link_us": copying.median * link_bytes / len(copied)}

@@ -11,6 +11,7 @@ from epmoe.cli.bench.cells import (
     FLOOR_MARGIN,
     MEMORY_SHARE,
     MEMORY_TOKENS,
+    ONE_TOKEN_US,
     PREFILL_TOKENS,
     Cell,
 )
@@ -90,6 +91,8 @@ def _limits(record: Record) -> list[tuple[float | None, float]]:
         return [(_error_ratio(record), ERROR_MARGIN)]
     if record["stage"] == "layer" and record["tokens"] >= MEMORY_TOKENS:
         return [(_memory_share(record), MEMORY_SHARE)]
+    if record["stage"] == "layer" and record["tokens"] == 1 and "H200" in (record["gpu"] or ""):
+        return [(record["epmoe_us"], ONE_TOKEN_US[record["variant"]])]
     return []
 
 
@@ -130,7 +133,8 @@ def table_row(record: Record) -> str:
     peers, ratio, target = record["peers_us"], record["ratio"], _number(record["target"])
     best = min(peers, key=peers.get, default="-")
     notes = [record["verdict"] or ""]
-    if record["verdict"] == "pass" and verdict(record | {"floor_us": None}) != "pass":
+    by_ratio = record["stage"] != "layer_link"
+    if by_ratio and record["verdict"] == "pass" and verdict(record | {"floor_us": None}) != "pass":
         notes.append("(by the floor)")
     if record["stage"] == "compile" and record["epmoe_us"]:
         notes.append(f"{record['epmoe_us'] / 1e6:.2f} s")

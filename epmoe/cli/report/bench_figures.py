@@ -20,6 +20,7 @@ STAGES = {
     "exchange_rank": "Dispatch and combine, rank layout",
     "exchange_expert": "Dispatch and combine, expert layout",
     "layer": "Whole layer",
+    "layer_link": "Whole layer, one rank of a node on a stand-in link; targets are in floors",
     "serve": "A whole step of a vLLM engine",
 }
 _PEERS = {

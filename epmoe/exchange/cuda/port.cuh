@@ -44,24 +44,37 @@ struct ExpertPort {
     return true;
   }
 
-  // By one warp, always the same. If the wait fails the rows hold anything, which the combine that
-  // follows will not use.
+  // By one warp, always the same, with a source in each lane.
+  DEVICE bool has_rows(u32 expert) const {
+    const u32 source = lane_id_unhoisted();
+    const bool landed = source >= SOURCES || has_landed(source, exchange::wave_of(expert));
+    __syncwarp();  // passes each lane's acquire on to the one that posts the tile
+    return __all_sync(ALL_LANES, landed);
+  }
+
+  // Likewise. If the wait fails the rows hold anything, which the combine that follows will not use.
   DEVICE void wait_for_rows(u32 expert) const {
-    const int source = lane_id_unhoisted(), wave = exchange::wave_of(expert);
-    if (source < SOURCES && progress.landed[source] <= wave) {
-      const u64* flags = exchange::flags_from(comm, source, progress.epoch) + 1;
-      // A wave's signal vouches for the earlier ones, and the last spares every further wait.
-      int known = exchange::WAVES;
-      const auto landed = [&](int which) { return ld_acquire_sys(flags + which) == progress.epoch; };
-      if (!landed(exchange::WAVES - 1)) {
-        const u64 notice =
-            exchange::wait_until(comm, source, [&] { return landed(wave); }, [] { return false; });
-        if (notice) exchange::publish_failure(comm, notice);
-        if (!notice) known = wave + 1;
+    const u32 source = lane_id_unhoisted();
+    if (source < SOURCES) {
+      const auto landed = [&] { return has_landed(source, exchange::wave_of(expert)); };
+      if (const u64 notice = exchange::wait_until(comm, source, landed, [] { return false; })) {
+        exchange::publish_failure(comm, notice);
+        progress.landed[source] = exchange::WAVES;
       }
-      progress.landed[source] = known;
     }
     __syncwarp();
+  }
+
+  // A wave's signal vouches for the earlier ones, so the last spares every further look.
+  DEVICE bool has_landed(u32 source, int wave) const {
+    int& known = progress.landed[source];
+    const u64* flags = exchange::flags_from(comm, source, progress.epoch) + 1;
+#pragma unroll
+    for (u32 look = 0; look < 2; ++look) {
+      const int which = look ? wave : exchange::WAVES - 1;
+      if (known <= wave && ld_acquire_sys(flags + which) == progress.epoch) known = which + 1;
+    }
+    return known > wave;
   }
 
   DEVICE void leave() const { pdl_wait(); }

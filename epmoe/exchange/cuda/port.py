@@ -21,7 +21,7 @@ class ExpertPort:
             (layout, backend.prepare(layout.dispatch), backend.prepare(layout.combine))
             for layout in (plan.decode or plan.expert, plan.expert)
         ]
-        self._waves = plan.waves and backend.prepare(plan.waves)
+        self._waves = None if plan.waves is None else backend.prepare(plan.waves)
         self._tokens = -1
         regions, rank = backend.regions, self.comm.rank
         self._row_bytes = regions["rows"][0, 0].nbytes

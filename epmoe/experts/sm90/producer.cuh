@@ -45,14 +45,21 @@ DEVICE void schedule_tiles(SharedStorage& s, const Params& p, Counts counts, u32
   const u32 stages = min(PIPELINE_BYTES / stage_bytes, MAX_STAGES);
   for (u32 n = 0, published = 0;; ++n) {
     Tile tile = scheduler.tile(warp_uniform(index), GATHERED ? p.lead : ~0u);
-    if constexpr (requires { counts.wait_for_rows(0u); })
-      if (tile.rows && !tile.in_gemm2) counts.wait_for_rows(tile.expert);
     if constexpr (RENUMBERED) tile.expert = counts.expert(tile.expert);
     tile.max_boxes = scheduler.max_boxes, tile.stages = stages;
     Tile* slot = &s.tiles[n % QUEUE];
     MBarrier& posted = s.posted[n % QUEUE];
+    if (lane == 0) *slot = tile;
+    // With GATHERED the publisher's warp is gathering, so this one publishes the tile before.
+    bool to_publish = GATHERED && n && lane == 0;
+    if constexpr (requires { counts.wait_for_rows(0u); }) {
+      if (tile.rows && !tile.in_gemm2 && !counts.has_rows(tile.expert)) {
+        if (to_publish) published += publish_tile(s, p, n - 1, published);
+        to_publish = false;
+        counts.wait_for_rows(tile.expert);
+      }
+    }
     if (lane == 0) {
-      *slot = tile;
       posted.arrive();
       for (u32 rank = 1; rank < CLUSTER; ++rank) {
         uint4* halves = reinterpret_cast<uint4*>(slot);
@@ -62,8 +69,7 @@ DEVICE void schedule_tiles(SharedStorage& s, const Params& p, Counts counts, u32
         st_async_remote(rank, halves, copy[0], posted);
         st_async_remote(rank, halves + 1, copy[1], posted);
       }
-      // The publisher's warp is gathering.
-      if (GATHERED && n) published += publish_tile(s, p, n - 1, published);
+      if (to_publish) published += publish_tile(s, p, n - 1, published);
     }
     if (!tile.rows) return;
     // While its tile waits for GEMM 1, a cluster claims no other, which a free one could start.

@@ -23,14 +23,20 @@ template <class T, int GROUP> DEVICE float group_peak(uint4 vector) {
   return __uint_as_float(peak);
 }
 
-// In arithmetic, because Ampere has no instruction for it. Rounds to nearest even.
+// Rounds to nearest even, and saturates.
 DEVICE u32 to_e4m3(float value) {
+#if __CUDA_ARCH__ >= 890
+  u16 code;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(code) : "f"(0.f), "f"(value));
+  return code;
+#else
   if (value != value) return 0x7f;
   const float magnitude = fminf(fabsf(value), 448.f);
   const u32 bits = __float_as_uint(magnitude);
   const u32 normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3);
   const u32 code = magnitude < 0x1p-6f ? __float2uint_rn(magnitude * 0x1p9f) : normal;
   return code | (__float_as_uint(value) >> 24 & 0x80);
+#endif
 }
 
 DEVICE u32 to_int8(float value) { return max(-127, min(127, __float2int_rn(value))) & 0xff; }

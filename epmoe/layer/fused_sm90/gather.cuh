@@ -11,10 +11,12 @@ constexpr bool WHOLE_K_BLOCKS = HIDDEN % BLOCK_K == 0;
 constexpr u32 PASS_ROWS = 4 * GATHER_WARPS, PASSES = BLOCK_M / PASS_ROWS;
 static_assert(PASS_ROWS % 8 == 0 && BLOCK_M % (8 * PASS_ROWS) == 0);
 
-// A cp.async holds its address registers until it issues. Under the producers' 32-register limit
-// ptxas gives every copy the same pair, which serialises them. A condition that reads BATCH
-// addresses at once, and is always true, forces them into separate registers.
-constexpr u32 BATCH = Consumer::NEEDS_SETMAXNREG && Consumer::PRODUCER_REGISTERS == 32 ? 4 : 1;
+// A cp.async holds its address registers until it issues. Under the producers' register limit ptxas
+// gives every copy the same pair, which serialises them. A condition that reads BATCH addresses at
+// once, and is always true, forces them into separate registers. Decode tiles have only one pass.
+constexpr u32 BATCH = !Consumer::NEEDS_SETMAXNREG || BOX_M == 16 ? 1 : SCALED ? 8 : 4;
+// Then the registers are too few for every pass's slot, and each K block fetches them again.
+constexpr bool KEEPS_SLOTS = BATCH < 8;
 
 DEVICE bool all_are_addresses(const u8* const (&sources)[BATCH]) {
   u32 high = ~0u;
@@ -34,9 +36,11 @@ DEVICE void gather_tile(SharedStorage& s, const Params& p, PipelineState& pipe, 
   u32 found[PASSES / 8], slots[PASSES];
 #pragma unroll
   for (u32 i = 0; i < PASSES / 8; ++i) found[i] = find(8 * PASS_ROWS * i + found_row).slot();
+  const auto slot_of = [&](u32 i) {
+    return __shfl_sync(ALL_LANES, found[i / 8], i % 8 * 4 + lane / 8);
+  };
 #pragma unroll
-  for (u32 i = 0; i < PASSES; ++i)
-    slots[i] = __shfl_sync(ALL_LANES, found[i / 8], i % 8 * 4 + lane / 8);
+  for (u32 i = 0; i < PASSES * KEEPS_SLOTS; ++i) slots[i] = slot_of(i);
   const u32 my_row = 4 * gather_warp + lane / 8, my_byte = lane % 8 * 16;
   const u32 swizzled = my_row * 128 + (my_byte ^ my_row % 8 * 16), rows = warp_uniform(tile.rows);
   const u8* first_slot = inbox.rows();
@@ -55,7 +59,8 @@ DEVICE void gather_tile(SharedStorage& s, const Params& p, PipelineState& pipe, 
       if (BATCH == 1 && i == 1 && rows <= PASS_ROWS) break;  // decode
       if (i % BATCH == 0) {
 #pragma unroll
-        for (u32 j = 0; j < BATCH; ++j) sources[j] = column + slots[i + j] * X_ROW_BYTES;
+        for (u32 j = 0; j < BATCH; ++j)
+          sources[j] = column + (KEEPS_SLOTS ? slots[i + j] : slot_of(i + j)) * X_ROW_BYTES;
         end = all_are_addresses(sources) ? rows : 0;
       }
       const u8* source = sources[i % BATCH];
@@ -105,9 +110,10 @@ DEVICE void gather(SharedStorage& s, const TensorMaps& maps, const Params& p, co
     Tile tile = nth_tile(s, n);
     if (!warp_uniform(tile.rows)) return;
     tile.k_begin = warp_uniform(tile.k_begin), tile.k_end = warp_uniform(tile.k_end);
+    // In GEMM 2 only warp 0 keeps pace with the ring and the queue, whose parities cannot tell one
+    // lap from another.
+    if (lists) named_barrier_sync<CONSUMERS + 2, 32 * GATHER_WARPS>();
     if (!warp_uniform(tile.in_gemm2)) {
-      // In GEMM 2 only warp 0 keeps pace with the ring, and a parity cannot tell laps apart.
-      if (lists) named_barrier_sync<CONSUMERS + 2, 32 * GATHER_WARPS>();
       gather_tile(s, p, pipe, inbox, tile, gather_warp);
     } else {
       PipelineState ahead = pipe;

@@ -34,6 +34,7 @@ struct Inbox {
     return count;
   }
 
+  DEVICE bool has_rows(u32 expert) const { return port.has_rows(expert); }
   DEVICE void wait_for_rows(u32 expert) const { port.wait_for_rows(expert); }
   DEVICE const u8* rows() const { return port.rows(); }
   DEVICE const float* scales() const { return port.scales(); }

@@ -140,16 +140,20 @@ DEVICE void run_gemms(SharedStorage& s, const OneToken& p, const Schedule& sched
   for (Position at;; ++at.tile) {
     const bool exists = schedule.settle(at);
     const Groups groups = schedule.groups(at);
+    GroupScales scales;
+    if (at.in_gemm2 && at.tile == 0) cta_barrier();
+    scales.load(p, at, groups, 0);
     if (at.in_gemm2 && at.tile == 0) {
       /*S5*/
-      cta_barrier(), cta_barrier();
+      stream.fill(true);
+      cta_barrier();
       /*S6*/
       load_intermediate(s, p, schedule.pairs);
       show_operand_to_wgmma();
       /*S7*/
     }
     if (!exists) break;
-    const float2 products = stream.multiply(at, groups);
+    const float2 products = stream.multiply(at, groups, scales);
     if (at.in_gemm2) {
       if (stream.holds(at, groups, 0)) finish_gemm2(s, p, groups, 0, products.x);
       if (stream.holds(at, groups, 1)) finish_gemm2(s, p, groups, 1, products.y);
@@ -183,7 +187,7 @@ extern "C" __global__ void __launch_bounds__(MATH_THREADS + 32, 1)
   const bool is_math = warp < MATH_WARPS, leads = threadIdx.x == MATH_THREADS;
   /*S0*/
   if (is_math && elect_one_sync()) {
-    init_all(s.full[warp], 1 + 2 * K_ATOMS * SCALED);
+    init_all(s.full[warp], 1);
     if (warp < 2) prefetch_tensormap(warp ? maps.down : maps.gate_up);
   }
   if (leads) s.listed.init(1), s.chunks[0] = step(p, CLAIMS);
@@ -207,7 +211,7 @@ extern "C" __global__ void __launch_bounds__(MATH_THREADS + 32, 1)
   /*S2*/
 
   if (is_math) {
-    stream.fill();
+    stream.fill(false);
     /*S3*/
     x.store(s);
     show_operand_to_wgmma();

@@ -10,9 +10,10 @@
 
 constexpr u32 TOP_K = JIT_TOP_K;
 constexpr u32 CTAS = JIT_CTAS;  // the grid
-static_assert(TOP_K <= 16 && BLOCK_M == 16 && CONSUMERS == 2 && sizeof(Value) == 2);
+static_assert(32 % K_ATOMS == 0 && TOP_K <= 16 && BLOCK_M == 16 && CONSUMERS == 2 && sizeof(Value) == 2);
 
 constexpr u32 MATH_WARPS = 4 * CONSUMERS, MATH_THREADS = 32 * MATH_WARPS;
+constexpr u32 EARLY_STEPS = LOOKAHEAD;  // in flight, below which GEMM 2's loads may join GEMM 1's
 constexpr u32 STAGES = MAX_STAGES, GROUP_BYTES = K_ATOMS * 1024;
 // Of a row, which is a whole number of 128-byte swizzle atoms. In FP8 an atom has one scale.
 template <class G> constexpr u32 ATOMS = (G::SECOND ? INTERMEDIATE : HIDDEN) * OPERAND_BYTES / 128;
@@ -53,7 +54,6 @@ struct SharedStorage {
   uint4 results[TOP_K][CTA_VECTORS];
   MBarrier full[MATH_WARPS][STAGES];
   MBarrier listed;  // `chunks` is complete
-  float weight_scales[STAGES][MATH_WARPS][2][K_ATOMS];
   float operand_scales[!SCALED ? 1 : ATOMS<Gemm1> + TOP_K * ATOMS<Gemm2> + K_ATOMS];
   u32 chunks[CTAS], chunk_count;  // of GEMM 1, that this CTA has claimed
 };
@@ -124,7 +124,7 @@ class Schedule {
     Groups groups;
 #pragma unroll
     for (u32 h = 0; h < 2; ++h) {
-      const u32 unit = 2 * (MATH_WARPS * n + warp_id()) + h, pair = unit / vectors();
+      const u32 unit = 2 * (MATH_WARPS * n + warp_id()) + h, pair = unit / max(vectors(), 1u);
       groups.pair[h] = min(pair, TOP_K - 1), groups.channel[h] = 8 * (unit - pair * vectors());
       const u32 row = expert_of(pair) * HIDDEN + 8 * first_vector() + groups.channel[h];
       groups.row[h] = pair < pairs ? row : Groups::NONE;
@@ -137,22 +137,41 @@ class Schedule {
   }
 };
 
-// A math warp's ring. Its loads run STAGES steps ahead of its wgmmas, from GEMM 1 on into GEMM 2.
+// The FP8 scales of a warp's two groups, for 32 atoms from `first` on, with one in each lane.
+struct GroupScales {
+  float of[2];
+
+  DEVICE void load(const OneToken& p, const Position& at, const Groups& groups, u32 first) {
+    const float* scales = at.in_gemm2 ? p.down_scales : p.gate_up_scales;
+#pragma unroll
+    for (u32 h = 0; h < 2 * SCALED; ++h) {
+      const u32 atom = first + lane_id(), row = groups.row[h];
+      of[h] = atom < at.atoms() && row != Groups::NONE ? scales[row / 128 * at.atoms() + atom] : 0;
+    }
+  }
+};
+
+// A math warp's ring. Its loads run up to STAGES steps ahead of its wgmmas.
 class WeightStream {
  public:
   DEVICE WeightStream(SharedStorage& s, const WeightMaps& maps, const OneToken& p,
                       const Schedule& schedule)
       : s(s), maps(maps), p(p), schedule(schedule), warp(warp_uniform(warp_id())) {}
 
-  DEVICE void fill() {
+  // All CTAs wait for the slowest one's GEMM 1. So until a CTA has finished its own, it takes little
+  // of HBM's bandwidth for GEMM 2.
+  DEVICE void fill(bool gemm1_is_done) {
 #pragma unroll 1
-    for (u32 i = 0; i < STAGES; ++i) load(i);
+    while (in_flight < STAGES && find_next_step()) {
+      if (next.in_gemm2 && !gemm1_is_done && in_flight >= EARLY_STEPS) return;
+      load_step();
+    }
   }
 
   // The products of both groups, each valid in the lanes where `holds` says so. They are summed as
   // the main loops of experts/sm90 sum them, and so have their bits. Both GEMMs share this code, as
   // GEMM 2 is too short to make up for its instruction cache misses.
-  DEVICE float2 multiply(const Position& at, const Groups& groups) {
+  DEVICE float2 multiply(const Position& at, const Groups& groups, GroupScales of_weights) {
     constexpr bool WHOLE_STEPS = ATOMS<Gemm1> % K_ATOMS + ATOMS<Gemm2> % K_ATOMS == 0;
     AccumulatorN16 acc[SCALED ? K_ATOMS : 1] = {};
     float totals[2] = {};
@@ -163,6 +182,7 @@ class WeightStream {
     const u32 atom_step = (at.in_gemm2 ? INTERMEDIATE_ATOM_BYTES : 128) / 16;
 #pragma unroll 1
     for (u32 first = 0; first < end; first += K_ATOMS) {
+      if (SCALED && first && first % 32 == 0) of_weights.load(p, at, groups, first);
       s.full[warp][stage].wait(parity);
       /*STEP*/
       const u32 weights = smem_address(s.weights[stage][warp / 4 * 4]);
@@ -182,7 +202,8 @@ class WeightStream {
 #pragma unroll
       for (u32 i = 0; i < 2 * K_ATOMS * SCALED; ++i) {
         const float of_row = scales[columns[i % 2] * ATOMS<Gemm2> + first + i / 2];
-        factors[i / 2][i % 2] = __fmul_rn(s.weight_scales[stage][warp][i % 2][i / 2], of_row);
+        const float of_group = __shfl_sync(ALL_LANES, of_weights.of[i % 2], first + i / 2);
+        factors[i / 2][i % 2] = __fmul_rn(of_group, of_row);
       }
       wgmma_wait_all();
 #pragma unroll
@@ -193,9 +214,9 @@ class WeightStream {
         const float partial = wanted(acc[i / 2], columns[i % 2], i % 2);
         totals[i % 2] = __fmaf_rn(partial, factors[i / 2][i % 2], totals[i % 2]);
       }
-      __syncwarp();
-      load(stage);
       if (++stage == STAGES) stage = 0, parity ^= 1;
+      --in_flight;
+      fill(at.in_gemm2);
     }
     if (SCALED) return {totals[0], totals[1]};
     return {wanted(acc[0], columns[0], 0), wanted(acc[0], columns[1], 1)};
@@ -214,7 +235,7 @@ class WeightStream {
   u32 warp, stage = 0, parity = 0;
   // Where the loads are.
   Position next;
-  u32 rows[2], atom = 0, atoms = 0;
+  u32 rows[2], atom = 0, atoms = 0, in_flight = 0;
 
   static DEVICE u32 column(const Position& at, const Groups& groups, u32 h) {
     return at.in_gemm2 ? groups.pair[h] : 0;
@@ -225,32 +246,28 @@ class WeightStream {
     return TOP_K <= 8 || column < 8 ? low : column % 2 ? acc[2 * h + 5] : acc[2 * h + 4];
   }
 
-  // The next step's weights, if any are left. A group that is NONE keeps whatever its stage holds,
-  // which is harmless: rows do not mix in a GEMM.
-  DEVICE void load(u32 target) {
-    if (atom >= atoms) {
-      if (!schedule.settle(next)) return;
-      const Groups groups = schedule.groups(next);
-      rows[0] = warp_uniform(groups.row[0]), rows[1] = warp_uniform(groups.row[1]);
-      ++next.tile, atom = 0, atoms = next.atoms();
-    }
-    const bool in_gemm2 = next.in_gemm2;
+  DEVICE bool find_next_step() {
+    if (atom < atoms) return true;
+    if (!schedule.settle(next)) return false;
+    const Groups groups = schedule.groups(next);
+    rows[0] = warp_uniform(groups.row[0]), rows[1] = warp_uniform(groups.row[1]);
+    ++next.tile, atom = 0, atoms = next.atoms();
+    return true;
+  }
+
+  // A group that is NONE keeps whatever its stage holds, which is harmless: rows do not mix.
+  DEVICE void load_step() {
+    const u32 target = (stage + in_flight++) % STAGES;
+    const TensorMap& map = next.in_gemm2 ? maps.down : maps.gate_up;
     MBarrier& full = s.full[warp][target];
     if (elect_one_sync()) {
       full.arrive_expect_tx(GROUP_BYTES * ((rows[0] != Groups::NONE) + (rows[1] != Groups::NONE)));
 #pragma unroll
       for (u32 h = 0; h < 2; ++h) {
-        if (rows[h] == Groups::NONE) continue;
-        tma_load(smem_address(s.weights[target][warp][h]), in_gemm2 ? maps.down : maps.gate_up,
-                 full, 0, rows[h], atom, l2_cache_policy(true));
+        const u32 group = smem_address(s.weights[target][warp][h]);
+        if (rows[h] != Groups::NONE)
+          tma_load(group, map, full, 0, rows[h], atom, l2_cache_policy(true));
       }
-    }
-    if constexpr (SCALED) {
-      const u32 h = lane_id() % 2, i = lane_id() / 2, row = h ? rows[1] : rows[0];
-      const float* scales = (in_gemm2 ? p.down_scales : p.gate_up_scales) + row / 128 * atoms;
-      if (i < K_ATOMS && atom + i < atoms && row != Groups::NONE)
-        cp_async_4(&s.weight_scales[target][warp][h][i], scales + atom + i);
-      if (i < K_ATOMS) full.cp_async_arrive_noinc();
     }
     atom += K_ATOMS;
   }

@@ -21,7 +21,7 @@ _PATH = Path(__file__).with_suffix(".cu")
 _Maps = jit.declared_struct(_PATH.with_suffix(".cuh"), "WeightMaps")
 _Params = jit.declared_struct(_PATH.with_suffix(".cuh"), "OneToken")
 _THREADS = 288
-_TILING = SMALL._replace(block_m=16, consumers=2, k_atoms=2, max_stages=4)
+_TILING = SMALL._replace(block_m=16, consumers=2, k_atoms=2, max_stages=4, lookahead=1)
 _CTAS = 0
 COUNTER_WORDS = 2 * SCHEDULER_WORDS
 
@@ -60,8 +60,10 @@ def example_sources(arch: str) -> list[jit.KernelSource]:
         (8, Shape(torch.bfloat16, 2048, 768, format=BLOCK_FP8)),
         (10, Shape(torch.float16, 2880, 320, "relu2", True, True)),
     ):
-        sizes = {"num_experts": 128, "top_k": top_k, "hidden": shape.hidden, "max_tokens": 1}
-        config, tiled = MoEConfig(**sizes, dtype=shape.dtype), tiled_for_one_token(shape, top_k)
+        config = MoEConfig(
+            num_experts=128, top_k=top_k, hidden=shape.hidden, max_tokens=1, dtype=shape.dtype
+        )
+        tiled = tiled_for_one_token(shape, top_k)
         assert tiled is not None
         sources.append(_source(config, tiled, 132, _any_rule(config)))
     return sources if arch == "sm_90a" else []
