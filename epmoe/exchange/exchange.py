@@ -233,6 +233,14 @@ class Exchange:
         """Release the window and the buffers. It never waits for a peer's `close`."""
         self._close(by_exception=False)
 
+    def __getstate__(self) -> dict[str, object]:
+        if self._open is not None or self.group is not None or self.device.type != "cpu":
+            raise InputError(
+                "this Exchange cannot be pickled or copied, as its window, its process group and "
+                "its kernels belong to this process: make another from its config"
+            )
+        return vars(self)
+
     def __enter__(self) -> Self:
         return self
 

@@ -3,7 +3,6 @@
 import copy
 import itertools
 import os
-import pickle
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
@@ -110,10 +109,9 @@ class MoELayer(nn.Module):
         return twin
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        if self.exchange.world_size == 1 and self._device.type == "cpu":
-            with suppress(TypeError):  # of a window or a process group
-                pickle.dumps(self.exchange)
-                return super().__reduce_ex__(protocol)
+        with suppress(InputError):
+            self.exchange.__getstate__()
+            return super().__reduce_ex__(protocol)
         raise InputError(
             "this MoELayer cannot be pickled, as its exchange belongs to this process: "
             "save its state_dict(), or its parts"

@@ -110,7 +110,7 @@ def test_a_layer_that_is_built_and_run_under_it(rank, case):
     model = ModelOfAnyForm(config, rank.device, fp8, 48, gated=True, biased=True)
     x = tokens(rank, config, 32).requires_grad_()
     weights, ids = epmoe.Router(model.router)(x, config.top_k)
-    weights.requires_grad_()
+    weights = weights.to(config.dtype).requires_grad_()
 
     def compute():
         with rank.exchange(config) as exchange:

@@ -190,6 +190,9 @@ def test_a_copy_shares_the_exchange_and_a_pickle_is_refused(rank):
         for save in (pickle.dumps, saved):
             with pytest.raises(InputError, match="cannot be pickled.*state_dict"):
                 save(twin)
+        for duplicate in (pickle.dumps, copy.deepcopy):
+            with pytest.raises(InputError, match="Exchange cannot be pickled or copied"):
+                duplicate(exchange)
         parts = pickle.loads(pickle.dumps(dict(twin.named_children())))
         model.assert_matches(MoELayer(exchange, **parts)(x), x)
         exchange.check()

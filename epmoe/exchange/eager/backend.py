@@ -136,8 +136,9 @@ class EagerBackend(Backend):
 
     def _per_pair(self, weights: Tensor) -> Tensor:
         """A copy of [T, K] weights, with a 1 for each shared pair."""
+        weights = weights.float()  # first, as autocast refuses to join the other 16-bit dtype
         ones = weights.new_ones((len(weights), self._pairs - self._config.top_k))
-        return torch.cat([weights, ones], 1).float()
+        return torch.cat([weights, ones], 1)
 
     def _note_bad_ids(self, ids: Tensor, bad: Tensor) -> None:
         if self._bad_id is None and bad.any():
