@@ -9,7 +9,8 @@
  * FUSED adds a layer's round, in which each rank takes the staged path, the fused one, or the fused
  * one with its rows in waves. `rows` then stands for the pairs' lists, and `late` for the rows.
  *
- * Each of NO_RELEASE, ONE_SIGNAL_SET, EARLY_SIGNAL and NO_WAVE_WAIT removes a safeguard, and must fail.
+ * Each of NO_RELEASE, ONE_SIGNAL_SET, EARLY_SIGNAL and NO_WAVE_WAIT removes a safeguard, and must
+ * fail.
  */
 #ifdef FUSED
 #define RANKS 2
@@ -55,8 +56,10 @@ byte callers[WRAP];
 #define SIGNAL FOR_EACH_PEER(window[peer].signals[SET(epoch)].by[_pid] = epoch)
 
 #ifdef FUSED
-#define PUT_LATE(peer) if :: window[peer].has_rows[_pid] -> PUT(window[peer].late.by[_pid]) :: else fi
-#define GET_LATE(source) if :: window[_pid].has_rows[source] -> GET(window[_pid].late.by[source]) :: else fi
+#define PUT_LATE(peer) \
+  if :: window[peer].has_rows[_pid] -> PUT(window[peer].late.by[_pid]) :: else fi
+#define GET_LATE(source) \
+  if :: window[_pid].has_rows[source] -> GET(window[_pid].late.by[source]) :: else fi
 #define PUT_FOR_COMBINE(slot) assert(slot == EMPTY); slot = (epoch + 1) % WRAP
 #define LANDED(source) (!window[_pid].in_waves[source] || \
                         window[_pid].wave_signals[SET(epoch)].by[source] == epoch)

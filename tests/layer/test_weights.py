@@ -54,8 +54,8 @@ def test_a_cast_leaves_fp8_weights_scales_and_gates_as_they_were(device):
     model = ModelOfAnyForm(config, device, True, 48, gated=True, biased=True)
     x = draw(config, device, 9, 8, config.hidden)
     with epmoe.Exchange(config, device=device) as exchange:
+        model.gate = fine_values(device, 1, config.hidden) / 12
         layer = model.layer(exchange)
-        layer.shared.gate.data = fine_values(device, 1, config.hidden) / 12
         state, expected = snapshot(layer), layer(x)
         assert layer.float().experts.down_bias.dtype == torch.float32
         assert_holds(layer.to(torch.bfloat16), state)

@@ -52,7 +52,7 @@ struct ExpertPort {
     return __all_sync(ALL_LANES, landed);
   }
 
-  // Likewise. If the wait fails the rows hold anything, which the combine that follows will not use.
+  // Likewise. If the wait fails the rows hold anything, and the combine that follows gives NaN.
   DEVICE void wait_for_rows(u32 expert) const {
     const u32 source = lane_id_unhoisted();
     if (source < SOURCES) {

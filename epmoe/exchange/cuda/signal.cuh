@@ -5,8 +5,8 @@
 
 namespace exchange {
 
-// The expert layout adds 1. A window that was never signalled holds 0. IN_WAVES is a dispatch in the
-// expert layout whose first chunk brings all but the rows, and whose chunk 1 + w is wave w.
+// The expert layout adds 1. A window that was never signalled holds 0. IN_WAVES is a dispatch in
+// the expert layout whose first chunk brings all but the rows, and whose chunk 1 + w is wave w.
 enum Call : u32 { RELEASE = 0, IN_WAVES = 1, DISPATCH = 2, COMBINE = 4 };
 
 // A launch runs either half or both. With OPEN, the next kernel claims no chunk, so PDL may

@@ -17,8 +17,11 @@ DEVICE bool clash(u32 a, u32 b) {
 
 // By the whole CTA, after the wait that has filled `stamps`.
 DEVICE bool all_in_step(const CommContext& comm, const int* stamps) {
-  const bool astray = threadIdx.x < WORLD && clash(stamps[threadIdx.x], stamps[comm.rank]);
-  return all_arrived(comm, false, astray ? make_notice(FAULT_OUT_OF_STEP, 1u << threadIdx.x) : 0);
+  // Each warp judges for itself, which spares a barrier while all is well.
+  const bool astray = lane_id() < WORLD && clash(stamps[lane_id()], stamps[comm.rank]);
+  if (!__any_sync(ALL_LANES, astray)) return true;
+  record_failure(comm, astray ? make_notice(FAULT_OUT_OF_STEP, 1u << lane_id()) : 0);
+  return false;
 }
 
 }  // namespace exchange

@@ -1,8 +1,8 @@
 // The rest of a dispatch in waves, on a few SMs beside the experts' kernel.
 //
-// dispatch.cu has put the pairs, left each row in this rank's own slots, and noted in which wave each
-// rank needs it. Here CTA 0 counts and gives the first signal. In the others each warp goes through
-// the waves on its own, and the last warp to finish a wave signals it. Nothing here waits.
+// dispatch.cu has put the pairs, left each row in this rank's own slots, and noted in which wave
+// each rank needs it. Here CTA 0 counts and gives the first signal. In the others each warp goes
+// through the waves on its own, and the last to finish a wave signals it. None waits for a peer.
 // Its constants are those of constants.cuh.
 #include "count.cuh"
 #include "rows.cuh"

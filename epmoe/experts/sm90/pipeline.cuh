@@ -56,7 +56,7 @@ struct SharedControl {
   StageScales scales[SCALED ? MAX_STAGES : 1];
   // For the fused layer's inboxes.
   int2 runs[GATHERED ? CACHED_RUNS : 1];
-  alignas(8) int inbox[GATHERED ? SORTED_PAIRS : 1];  // the sorted pairs, or the dispatch's progress
+  alignas(8) int inbox[GATHERED ? SORTED_PAIRS : 1];  // sorted pairs, or the dispatch's progress
 };
 
 constexpr u32 PIPELINE_BYTES = (SMEM_BYTES - STAGING_BYTES - sizeof(SharedControl)) / 1024 * 1024;

@@ -3,8 +3,8 @@
 #include "ptx.cuh"
 
 DEVICE int lane_id() { return threadIdx.x % 32; }
-// The same, but what follows from it is computed where it is used. Hoisted out of a loop over tiles,
-// such values would outnumber a producer warp's registers.
+// The same, but what follows from it is computed where it is used. Hoisted out of a loop over
+// tiles, such values would outnumber a producer warp's registers.
 DEVICE u32 lane_id_unhoisted() {
   u32 lane;
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));

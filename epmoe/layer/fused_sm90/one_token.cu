@@ -23,7 +23,7 @@ DEVICE u32 step(const OneToken& p, Counter counter) {
   return atomicInc(p.counters + counter, 2 * CTAS - 1);
 }
 
-// By one lane. The next launch may claim before it waits for this one, so it is held back until now.
+// By one lane. The next launch may claim before it waits for this one, so it may start only now.
 DEVICE void claim_more_chunks(SharedStorage& s, const OneToken& p) {
   u32 count = 0;
   for (u32 chunk = s.chunks[0]; chunk < CTAS; chunk = step(p, CLAIMS)) {
@@ -120,7 +120,8 @@ DEVICE void load_intermediate(SharedStorage& s, const OneToken& p, u32 pairs) {
         const EightCodes eight(values);
         if (pair >= pairs) continue;
         *reinterpret_cast<uint2*>(target) = eight.codes;
-        if (byte % 128 == 0) s.operand_scales[ATOMS<Gemm1> + pair * ATOMS<Gemm2> + atom] = eight.scale;
+        float* scales = s.operand_scales + ATOMS<Gemm1> + pair * ATOMS<Gemm2>;
+        if (byte % 128 == 0) scales[atom] = eight.scale;
       } else if (pair < pairs) {
         *reinterpret_cast<uint4*>(target) = loaded[i][0];
       }
@@ -140,17 +141,15 @@ DEVICE void run_gemms(SharedStorage& s, const OneToken& p, const Schedule& sched
   for (Position at;; ++at.tile) {
     const bool exists = schedule.settle(at);
     const Groups groups = schedule.groups(at);
+    const bool starts_gemm2 = at.in_gemm2 && at.tile == 0;
+    if (starts_gemm2) cta_barrier();
     GroupScales scales;
-    if (at.in_gemm2 && at.tile == 0) cta_barrier();
     scales.load(p, at, groups, 0);
-    if (at.in_gemm2 && at.tile == 0) {
-      /*S5*/
+    if (starts_gemm2) {
       stream.fill(true);
       cta_barrier();
-      /*S6*/
       load_intermediate(s, p, schedule.pairs);
       show_operand_to_wgmma();
-      /*S7*/
     }
     if (!exists) break;
     const float2 products = stream.multiply(at, groups, scales);
@@ -162,7 +161,6 @@ DEVICE void run_gemms(SharedStorage& s, const OneToken& p, const Schedule& sched
     }
     __syncwarp();
   }
-  /*S8*/
   cta_barrier();
 }
 
@@ -185,14 +183,12 @@ extern "C" __global__ void __launch_bounds__(MATH_THREADS + 32, 1)
   SharedStorage& s = *reinterpret_cast<SharedStorage*>(smem);
   const u32 warp = warp_uniform(warp_id());
   const bool is_math = warp < MATH_WARPS, leads = threadIdx.x == MATH_THREADS;
-  /*S0*/
   if (is_math && elect_one_sync()) {
     init_all(s.full[warp], 1);
     if (warp < 2) prefetch_tensormap(warp ? maps.down : maps.gate_up);
   }
   if (leads) s.listed.init(1), s.chunks[0] = step(p, CLAIMS);
   pdl_wait();
-  /*S1*/
 
   // Every warp routes for itself, which is quicker than passing the result on.
   const auto* logits = static_cast<const selection::Logit*>(p.logits);
@@ -208,14 +204,11 @@ extern "C" __global__ void __launch_bounds__(MATH_THREADS + 32, 1)
   const Schedule schedule(s, local_expert);
   WeightStream stream(s, maps, p, schedule);
   __syncthreads();
-  /*S2*/
 
   if (is_math) {
     stream.fill(false);
-    /*S3*/
     x.store(s);
     show_operand_to_wgmma();
-    /*S4*/
     return run_gemms(s, p, schedule, stream);
   }
 
@@ -240,8 +233,8 @@ extern "C" __global__ void __launch_bounds__(MATH_THREADS + 32, 1)
   LocalCombine::Sum sum;
 #pragma unroll
   for (u32 pair = 0; pair < TOP_K; ++pair) {
-    if (pair < schedule.pairs) sum.add({s.results[pair][lane_id() % CTA_VECTORS]}, weights.of[pair]);
+    const uint4& result = s.results[pair][lane_id() % CTA_VECTORS];
+    if (pair < schedule.pairs) sum.add({result}, weights.of[pair]);
   }
   if (lane_id() < schedule.vectors()) call.finish(sum, token_is_on, 0, 0, schedule.first_vector());
-  /*S9*/
 }

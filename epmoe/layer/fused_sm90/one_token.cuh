@@ -1,7 +1,7 @@
 // One token's work, cut finely enough for every SM, and the weights' way through a math warp.
 //
 // A group is 8 consecutive weight rows. A warp's 16 rows of a wgmma are two groups, of any experts,
-// so a tile of the CTA's 8 math warps has 16. Each warp loads its own groups into a ring of its own.
+// so a tile of the CTA's 8 math warps has 16. Each warp loads its groups into a ring of its own.
 #pragma once
 #include "experts/sm90/scheduler.cuh"
 #include "sm90/tma.cuh"
@@ -10,10 +10,9 @@
 
 constexpr u32 TOP_K = JIT_TOP_K;
 constexpr u32 CTAS = JIT_CTAS;  // the grid
-static_assert(32 % K_ATOMS == 0 && TOP_K <= 16 && BLOCK_M == 16 && CONSUMERS == 2 && sizeof(Value) == 2);
+static_assert(32 % K_ATOMS == 0 && TOP_K <= 16 && CONSUMERS == 2 && sizeof(Value) == 2);
 
 constexpr u32 MATH_WARPS = 4 * CONSUMERS, MATH_THREADS = 32 * MATH_WARPS;
-constexpr u32 EARLY_STEPS = LOOKAHEAD;  // in flight, below which GEMM 2's loads may join GEMM 1's
 constexpr u32 STAGES = MAX_STAGES, GROUP_BYTES = K_ATOMS * 1024;
 // Of a row, which is a whole number of 128-byte swizzle atoms. In FP8 an atom has one scale.
 template <class G> constexpr u32 ATOMS = (G::SECOND ? INTERMEDIATE : HIDDEN) * OPERAND_BYTES / 128;
@@ -27,8 +26,9 @@ static_assert(CTA_VECTORS <= 32);
 
 // GEMM 2's B operand has a swizzled row for each pair.
 constexpr u32 INTERMEDIATE_ATOM_BYTES = ceil_div(TOP_K, 8) * 1024;
-constexpr u32 X_BYTES = ATOMS<Gemm1> * 128, INTERMEDIATE_BYTES = ATOMS<Gemm2> * INTERMEDIATE_ATOM_BYTES;
-constexpr u32 OPERAND_KIB = ceil_div(X_BYTES > INTERMEDIATE_BYTES ? X_BYTES : INTERMEDIATE_BYTES, 1024);
+constexpr u32 X_KIB = ceil_div(ATOMS<Gemm1>, 8);
+constexpr u32 INTERMEDIATE_KIB = ATOMS<Gemm2> * INTERMEDIATE_ATOM_BYTES / 1024;
+constexpr u32 OPERAND_KIB = X_KIB > INTERMEDIATE_KIB ? X_KIB : INTERMEDIATE_KIB;
 
 struct WeightMaps {
   TensorMap gate_up, down;  // (an atom's values, rows of all experts, atoms)
@@ -158,19 +158,18 @@ class WeightStream {
                       const Schedule& schedule)
       : s(s), maps(maps), p(p), schedule(schedule), warp(warp_uniform(warp_id())) {}
 
-  // All CTAs wait for the slowest one's GEMM 1. So until a CTA has finished its own, it takes little
-  // of HBM's bandwidth for GEMM 2.
+  // All CTAs wait for the slowest one's GEMM 1. So until a CTA has finished its own, a warp loads
+  // only the first step of GEMM 2, and only when its ring has run dry.
   DEVICE void fill(bool gemm1_is_done) {
 #pragma unroll 1
     while (in_flight < STAGES && find_next_step()) {
-      if (next.in_gemm2 && !gemm1_is_done && in_flight >= EARLY_STEPS) return;
+      if (next.in_gemm2 && !gemm1_is_done && in_flight) return;
       load_step();
     }
   }
 
   // The products of both groups, each valid in the lanes where `holds` says so. They are summed as
-  // the main loops of experts/sm90 sum them, and so have their bits. Both GEMMs share this code, as
-  // GEMM 2 is too short to make up for its instruction cache misses.
+  // the main loops of experts/sm90 sum them, and so have their bits.
   DEVICE float2 multiply(const Position& at, const Groups& groups, GroupScales of_weights) {
     constexpr bool WHOLE_STEPS = ATOMS<Gemm1> % K_ATOMS + ATOMS<Gemm2> % K_ATOMS == 0;
     AccumulatorN16 acc[SCALED ? K_ATOMS : 1] = {};
@@ -184,7 +183,6 @@ class WeightStream {
     for (u32 first = 0; first < end; first += K_ATOMS) {
       if (SCALED && first && first % 32 == 0) of_weights.load(p, at, groups, first);
       s.full[warp][stage].wait(parity);
-      /*STEP*/
       const u32 weights = smem_address(s.weights[stage][warp / 4 * 4]);
       float factors[K_ATOMS][2];
 #pragma unroll

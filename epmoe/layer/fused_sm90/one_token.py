@@ -20,9 +20,8 @@ from epmoe.routing.few_tokens import FewTokenRouter
 _PATH = Path(__file__).with_suffix(".cu")
 _Maps = jit.declared_struct(_PATH.with_suffix(".cuh"), "WeightMaps")
 _Params = jit.declared_struct(_PATH.with_suffix(".cuh"), "OneToken")
-_THREADS = 288
-_TILING = SMALL._replace(block_m=16, consumers=2, k_atoms=2, max_stages=4, lookahead=1)
-_CTAS = 0
+_THREADS = 9 * 32
+_TILING = SMALL._replace(block_m=16, consumers=2, k_atoms=2, max_stages=4)
 COUNTER_WORDS = 2 * SCHEDULER_WORDS
 
 
@@ -34,7 +33,9 @@ def _smem_bytes(shape: Shape, top_k: int, stages: int) -> int:
 
 def tiled_for_one_token(staged: Shape, top_k: int) -> Shape | None:
     """None where the kernel cannot give the bits of `staged`, or has no room for its rows."""
-    whole_atoms = all(n * staged.operand.itemsize % 128 == 0 for n in staged[1:3])
+    whole_atoms = all(
+        n * staged.operand.itemsize % 128 == 0 for n in (staged.hidden, staged.intermediate)
+    )
     known = staged.format in (PLAIN, BLOCK_FP8) and staged.dtype.itemsize == 2
     fitting = range(1, _TILING.max_stages + 1)
     stages = sum(_smem_bytes(staged, top_k, n) <= SMEM_BYTES for n in fitting)
@@ -76,7 +77,8 @@ class OneToken:
         self, config: MoEConfig, shape: Shape, weights: Weights, router: FewTokenRouter | None
     ) -> None:
         device, tiling = weights.down.device, shape.tiling
-        ctas = max(_CTAS or jit.sm_count(device), -(-config.hidden // 256))
+        # A CTA sums at most 256 channels, 8 in each lane of a warp.
+        ctas = max(jit.sm_count(device), -(-config.hidden // 256))
         rule = _any_rule(config) if router is None else router.constants
         (kernel,) = jit.load_kernels([_source(config, shape, ctas, rule)], device)
         smem = _smem_bytes(shape, config.top_k, tiling.max_stages)
