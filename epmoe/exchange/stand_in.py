@@ -27,9 +27,7 @@ class _Mirrored(Team):
 
 
 class _Echoing(CudaBackend):
-    def _flags_at(self) -> tuple[int, ...]:
-        own = self._window.addresses[self._team.rank]
-        return tuple(own + self._layout.flags_offset(peer) for peer in range(self._team.size))
+    _loopback = True
 
     def _tell_peers(self, fault: object) -> None:
         """The windows outlive it, and none of their owners is waiting."""

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import os
+import pickle
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
@@ -110,7 +111,7 @@ class MoELayer(nn.Module):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         with suppress(InputError):
-            self.exchange.__getstate__()
+            pickle.dumps(self.exchange)
             return super().__reduce_ex__(protocol)
         raise InputError(
             "this MoELayer cannot be pickled, as its exchange belongs to this process: "

@@ -1,5 +1,7 @@
 """The router's GEMM in Triton, for the cases in which cuBLAS would not give the same bits."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -10,14 +12,17 @@ from epmoe.experts.triton import run_kernel
 _LEAST_SPAN = 256  # of H, in a split; a multiple of every BLOCK_K
 
 
-def tile_for(native: bool, batch_invariant: bool) -> dict[str, int]:
+def tile_for(native: bool, batch_invariant: bool) -> dict[str, Any]:
     """`native` is for 16-bit operands of one dtype. Others are multiplied in fp32.
 
-    An fp32 K block is unrolled into scalar instructions, so a long one compiles slowly. Without
+    Three TF32 products are about as exact as one in fp32, and run on the tensor cores. An invariant
+    fp32 K block is unrolled into scalar instructions, so a long one compiles slowly. Without
     split-K, only small tiles spread few tokens over several SMs.
     """
-    side, depth = (32, 128) if batch_invariant else (64, 64)
-    return {"BLOCK_M": side, "BLOCK_N": side, "BLOCK_K": depth if native else 16, "NATIVE": native}
+    side, depth = (32, 128 if native else 16) if batch_invariant else (64, 64 if native else 32)
+    precision = "ieee" if native or batch_invariant else "tf32x3"
+    sizes = {"BLOCK_M": side, "BLOCK_N": side, "BLOCK_K": depth}
+    return {**sizes, "NATIVE": native, "PRECISION": precision}
 
 
 # Triton would otherwise compile a kernel of its own for one, and for multiples of 16.
@@ -34,6 +39,7 @@ def project_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     NATIVE: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:
     """`sums` is [splits, T, E]. Each split sums its `k_blocks` in one pass."""
     token = (tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
@@ -47,7 +53,7 @@ def project_kernel(
         columns = tl.load(weight + expert * H + down, (expert < E) & (down < H), 0.0)
         if not NATIVE:
             rows, columns = rows.to(tl.float32), columns.to(tl.float32)
-        total = tl.dot(rows, columns, total, input_precision="ieee")
+        total = tl.dot(rows, columns, total, input_precision=PRECISION)
     place = (split.to(tl.int64) * tokens + token) * E + expert
     tl.store(sums + place, total, (token < tokens) & (expert < E))
 

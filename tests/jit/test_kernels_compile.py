@@ -163,4 +163,3 @@ def test_the_routers_triton_kernel_compiles(capability, dtype):
     compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32))
     assert compiled.asm["cubin"].startswith(b"\x7fELF")
     assert compiled.metadata.shared <= 99 * 1024  # the least that a supported GPU has
-    assert "tf32" not in compiled.asm["ptx"]

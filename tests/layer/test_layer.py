@@ -316,7 +316,7 @@ def test_the_invariant_router_is_right_and_the_same_in_any_batch(device, dtype):
         assert torch.equal(router(x[part], 8, batch_invariant=True)[0], weights[part])
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize(("experts", "hidden"), [(1, 8), (13, 2880), (256, 7168)])
 def test_the_routers_logits_for_few_tokens_and_many(device, dtype, experts, hidden):
     config = make_config(dtype=dtype)
@@ -325,7 +325,8 @@ def test_the_routers_logits_for_few_tokens_and_many(device, dtype, experts, hidd
         x = draw(config, device, count, count, hidden + 4)[:, 4:]
         torch.full((count, experts), torch.nan, device=device)  # the memory that the logits get
         expected = x.double() @ router.weight.double().T
-        torch.testing.assert_close(router._logits(x, False).double(), expected, atol=1e-4, rtol=0)
+        error = 1e-5 if dtype == torch.float32 else 1e-4  # one TF32 product would give 1e-3
+        torch.testing.assert_close(router._logits(x, False).double(), expected, atol=error, rtol=0)
 
 
 @on_ranks(4)

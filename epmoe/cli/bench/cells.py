@@ -80,6 +80,7 @@ def standard_cells(default: Model, deepseek: Model, qwen: Model) -> list[Cell]:
     ]
     cells += [Cell("layer", qwen, tokens, 1, "fp8") for tokens in (8, 128, 4096)]
     cells += [Cell("layer", model, tokens, 8, "fp8") for model, tokens in nine]
+    linked = []
     for model, variant, floors in (
         (default, None, (1.08, 1.10)),
         (deepseek, None, (1.08, 1.10)),
@@ -87,7 +88,7 @@ def standard_cells(default: Model, deepseek: Model, qwen: Model) -> list[Cell]:
         (deepseek, "fp8", (1.15, 1.15)),
     ):
         sizes = zip((128, 4096), floors, strict=True)
-        cells += [Cell("layer_link", model, t, 8, variant, target) for t, target in sizes]
+        linked += [Cell("layer_link", model, t, 8, variant, target) for t, target in sizes]
     return [
         *cells,
         *(Cell("host", default, 8, ranks, target=40) for ranks in (4, 8)),
@@ -98,6 +99,7 @@ def standard_cells(default: Model, deepseek: Model, qwen: Model) -> list[Cell]:
         Cell("growth", wide, 40960, variant="route", target=GROWTH),
         Cell("growth", wide, 40960, variant="group", target=GROWTH),
         Cell("growth", qwen, 40960, 2, variant="exchange", target=GROWTH),
+        *linked,
         *_serve_cells(qwen, None, single=1.18, small=1.10, large=1.06),
         *_serve_cells(qwen, "fp8", single=1.25, small=1.12, large=1.09),
     ]

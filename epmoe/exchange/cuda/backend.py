@@ -92,6 +92,8 @@ def _own_sms(device: torch.device, sharers: int) -> int:
 
 
 class CudaBackend(Backend):
+    _loopback = False  # see context.cuh
+
     def __init__(
         self,
         config: MoEConfig,
@@ -174,17 +176,13 @@ class CudaBackend(Backend):
         torch.cuda.current_stream(team.device).synchronize()
         return CommContext(
             windows=self._window.addresses,
-            flags_at=self._flags_at(),
+            loopback=self._loopback,
             **{name: tensor.data_ptr() for name, tensor in self._private.items()},
             timeout_ns=int(self._timeout * 1e9),
             rank=team.rank,
             local_experts=len(placed.experts_of_rank[team.rank]),
             max_chunks=max_chunks,
         )
-
-    def _flags_at(self) -> tuple[int, ...]:
-        own = self._layout.flags_offset(self._team.rank)
-        return tuple(window + own for window in self._window.addresses)
 
     def _update_gating(self) -> None:
         neighbours = [other for other in _open_backends if other._team.device == self._team.device]

@@ -66,7 +66,6 @@ struct Placement {
 
 struct CommContext {
   u8* windows[MAX_RANKS];  // every rank's, as mapped into this process
-  u64* flags_at[MAX_RANKS];  // this rank's flags in each of them
   State* state;
   u64* failure_on_host;
   Sent* sent;
@@ -76,6 +75,7 @@ struct CommContext {
   u64 timeout_ns;
   int rank, local_experts;
   int max_chunks;  // that any rank may signal in one epoch
+  int loopback;    // for stand_in.py: a signal to a peer arrives here, as that peer's
 
   template <class T> DEVICE T* region(int owner, u64 offset) const {
     return reinterpret_cast<T*>(windows[owner] + offset);

@@ -215,8 +215,8 @@ def make_plan(config: MoEConfig, world_size: int, sms: int, profile: bool = Fals
     if fusable and most > DECODE_TOKENS:
         decode = layout_plan(True, DECODE_TOKENS // 2)
     if fusable and most * payload_row >= WAVES_BYTES:
-        # One CTA counts. Eight of 132 SMs fill the link, and more only take from the GEMMs.
-        waves = Launch(source("waves", _SM_THREADS), 1 + -(-sms // 17), _SM_THREADS)
+        # One CTA counts. Eight SMs fill the link, and more only take from the GEMMs.
+        waves = Launch(source("waves", _SM_THREADS), 1 + max(1, min(8, sms // 2)), _SM_THREADS)
     gate_threads = _SM_THREADS // resident(most)
     gate = Launch(source("gate", gate_threads), 1, gate_threads)
     return Plan(layout_plan(True, most), layout_plan(False, most), gate, decode, waves)

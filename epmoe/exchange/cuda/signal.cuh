@@ -114,12 +114,16 @@ DEVICE bool all_arrived(const CommContext& comm, bool failed_before, u64 notice)
 
 // One flag for each chunk of `source`. Two sets take turns, so that a rank that is one
 // epoch ahead does not erase a signal before it is read.
+DEVICE u64* flags_of(const CommContext& comm, int owner, int source, u64 epoch) {
+  return comm.region<u64>(owner, SIGNALS_OFFSET) + (source * 2 + u32(epoch % 2)) * MAX_SIGNALS;
+}
+
 DEVICE const u64* flags_from(const CommContext& comm, int source, u64 epoch) {
-  return comm.region<u64>(comm.rank, SIGNALS_OFFSET) + (source * 2 + epoch % 2) * MAX_SIGNALS;
+  return flags_of(comm, comm.rank, source, epoch);
 }
 
 DEVICE u64* flags_to(const CommContext& comm, int peer, u64 epoch) {
-  return comm.flags_at[peer] + epoch % 2 * MAX_SIGNALS;
+  return flags_of(comm, comm.loopback ? comm.rank : peer, comm.loopback ? peer : comm.rank, epoch);
 }
 
 // The first chunk's flag. It is written in every epoch, so 31 bits of the number are enough.

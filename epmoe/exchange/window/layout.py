@@ -70,10 +70,6 @@ class WindowLayout:
             self.regions[name] = region = Region(self.size, shape, dtype)
             self.size += -(-region.size // _ALIGNMENT) * _ALIGNMENT
 
-    def flags_offset(self, source: int) -> int:
-        """On a GPU, where each source's two sets of signals lie together."""
-        return self.regions["signals"].offset + source * 2 * MAX_SIGNALS * torch.int64.itemsize
-
     def views(self, window: Tensor) -> dict[str, Tensor]:
         return {name: region.view(window) for name, region in self.regions.items()}
 
