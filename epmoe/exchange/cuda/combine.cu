@@ -139,10 +139,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
     combine(const __grid_constant__ CommContext comm, int halves,
             const __grid_constant__ CombineCall call) {
   __shared__ int stamps[WORLD];  // a combine's signal has them where a dispatch's has T
-  __shared__ u32 own_stamp;
 
   // Ahead of pdl_wait(), which hides the load: no kernel of a round writes the router.
-  if (threadIdx.x == 0 && halves & SENDING) own_stamp = with_router(call.stamp, call.router);
+  const u32 own_stamp = with_router(call.stamp, call.router);
   u32 chunk = halves & SENDING ? claim_chunk(comm) : gridDim.x;
   pdl_wait();
   const Epoch epoch = current_epoch(comm);
@@ -156,7 +155,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
   next.load(comm, call, items);
   const auto fail = [&] { poison(call.out, u64(call.tokens) * VALUE_VECTORS, epoch.failed); };
   if (!wait_for_all(comm, epoch, COMBINE + EXPERT_LAYOUT, stamps)) return fail();
-  if (!all_in_step(comm, stamps)) return fail();
   advance(comm, epoch, false);
   while (items.left()) {
     const Token record = next;
@@ -164,6 +162,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
     next.load(comm, call, items);
     sum_segment(comm, call, record, item / Summed::PER_ROW, item % Summed::PER_ROW);
   }
+  if (!all_in_step(comm, stamps)) return fail();  // last, so that the sums do not wait for it
   // In the expert layout only these kernels write the rows, and they stop at a failure.
   if (!EXPERT_LAYOUT && !peers_stayed(comm)) fail();
 }
