@@ -8,6 +8,7 @@
  *
  * FUSED adds a layer's round, in which each rank takes the staged path, the fused one, or the fused
  * one with its rows in waves. `rows` then stands for the pairs' lists, and `late` for the rows.
+ * With REDUCED its results stay with the experts, and its combine reads the lists again.
  *
  * Each of NO_RELEASE, ONE_SIGNAL_SET, EARLY_SIGNAL and NO_WAVE_WAIT removes a safeguard, and must
  * fail.
@@ -60,7 +61,14 @@ byte callers[WRAP];
   if :: window[peer].has_rows[_pid] -> PUT(window[peer].late.by[_pid]) :: else fi
 #define GET_LATE(source) \
   if :: window[_pid].has_rows[source] -> GET(window[_pid].late.by[source]) :: else fi
+#ifdef REDUCED
+#define PUT_FOR_COMBINE(slot) skip
+#define READ_LIST(slot) assert(slot == epoch)
+#define READ_LIST_AGAIN(slot) assert(slot == (epoch + WRAP - 1) % WRAP); slot = EMPTY
+#else
 #define PUT_FOR_COMBINE(slot) assert(slot == EMPTY); slot = (epoch + 1) % WRAP
+#define READ_LIST(slot) GET(slot)
+#endif
 #define LANDED(source) (!window[_pid].in_waves[source] || \
                         window[_pid].wave_signals[SET(epoch)].by[source] == epoch)
 #ifdef NO_WAVE_WAIT
@@ -92,7 +100,8 @@ inline serve_beside_waves() {
   :: unsent > 0 ->
      unsent--; PUT_LATE(unsent); window[unsent].wave_signals[SET(epoch)].by[_pid] = epoch
   :: d_step { !listed && ALL(window[_pid].signals[SET(epoch)]);
-              GET(window[_pid].rows.by[0]); GET(window[_pid].rows.by[1]); listed = true }
+              READ_LIST(window[_pid].rows.by[0]); READ_LIST(window[_pid].rows.by[1]);
+              listed = true }
   :: listed && !(served & 1) && MAY_SERVE(0) -> SERVE(0)
   :: listed && !(served & 2) && MAY_SERVE(1) -> SERVE(1)
   :: d_step { unsent == 0 && served == 3; served = 0; listed = false }; break
@@ -108,18 +117,28 @@ active [RANKS] proctype rank() {
   bool listed;
   byte unsent, served;
 #endif
+#ifdef REDUCED
+  bool after_round;
+#endif
 
   do
   :: atomic {
        uncombined = DISPATCHED;
+#ifdef REDUCED
+       after_round = call == ROUND;
+#endif
        if
        :: callers[epoch] == 0 && call != ROUND -> calls[epoch] = DISPATCH_EXPERT
        :: callers[epoch] == 0 && call != ROUND -> calls[epoch] = DISPATCH_RANK
 #ifdef FUSED
        :: callers[epoch] == 0 && call != ROUND -> calls[epoch] = ROUND
 #endif
+#ifdef REDUCED
+       :: callers[epoch] == 0 && DISPATCHED -> calls[epoch] = PULL
+#else
        :: callers[epoch] == 0 && DISPATCHED && call != DISPATCH_RANK -> calls[epoch] = PUSH
        :: callers[epoch] == 0 && DISPATCHED && call != ROUND -> calls[epoch] = PULL
+#endif
        :: else
        fi;
        call = calls[epoch];
@@ -150,13 +169,23 @@ active [RANKS] proctype rank() {
 #ifdef EARLY_SIGNAL
      SIGNAL;
 #endif
+#ifdef REDUCED
+     if
+     :: after_round -> FOR_EACH_PEER(READ_LIST_AGAIN(window[_pid].rows.by[peer])); fused = false
+     :: else
+     fi;
+#endif
      if
 #ifdef FUSED
      :: call == ROUND -> send_lists()
+#endif
+#ifndef REDUCED
+#ifdef FUSED
      :: call == PUSH && fused -> fused = false /* its experts have put the rows */
 #endif
-     :: DISPATCHED && call != ROUND -> FOR_EACH_PEER(PUT(window[peer].rows.by[_pid]))
      :: call == PUSH && !fused -> FOR_EACH_PEER(PUT(window[peer].returns.by[_pid]))
+#endif
+     :: DISPATCHED && call != ROUND -> FOR_EACH_PEER(PUT(window[peer].rows.by[_pid]))
      :: call == PULL -> FOR_EACH_PEER(PUT(window[_pid].returns.by[peer]))
      fi;
 #ifndef EARLY_SIGNAL
@@ -172,7 +201,9 @@ active [RANKS] proctype rank() {
      :: call == DISPATCH_RANK -> /* from now on the caller may write into `got.y` */
         FOR_EACH_PEER(assert(window[_pid].returns.by[peer] == EMPTY); GET(window[_pid].rows.by[peer]))
      :: call == DISPATCH_EXPERT -> FOR_EACH_PEER(GET(window[_pid].rows.by[peer]))
+#ifndef REDUCED
      :: call == PUSH -> FOR_EACH_PEER(GET(window[_pid].returns.by[peer]))
+#endif
      :: call == PULL -> FOR_EACH_PEER(GET(window[peer].returns.by[_pid]))
      fi;
      epoch = (epoch + 1) % WRAP

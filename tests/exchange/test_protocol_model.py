@@ -27,7 +27,7 @@ def verify(folder, *defines):
     return done.stdout
 
 
-@pytest.mark.parametrize("defines", [(), ("-DFUSED",)], ids=["three_ranks", "two_fused_ranks"])
+@pytest.mark.parametrize("defines", [(), ("-DFUSED",), ("-DFUSED", "-DREDUCED")], ids="".join)
 def test_no_deadlock_overwrite_or_stale_read(tmp_path, defines):
     report = verify(tmp_path, *defines)
     assert "errors: 0" in report
