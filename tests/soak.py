@@ -5,7 +5,7 @@
 Ranks that share a GPU need MPS. A script of rounds, with mixed layouts, uneven batches and
 uncombined dispatches, is checked against the reference once. A new exchange, whose step number is
 about to wrap, then replays it under random delays, with payloads scaled anew for each replay.
-On Hopper, fused layers follow for a twentieth as many rounds, with and without waves.
+On Hopper, three fused layers follow, each for a fortieth as many rounds.
 """
 
 import argparse
@@ -143,7 +143,7 @@ def main():
             )
             failed |= any(wrong)
         on_hopper = device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
-        for case in ("waves", "fp8_prefill") * on_hopper:
+        for case in ("waves", "reduced_waves", "fp8_prefill") * on_hopper:
             replays = options.rounds // 800
             wrong = ranks.run(
                 drift, case, replays, world=options.ranks, device=device, timeout=3600

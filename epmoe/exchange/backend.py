@@ -52,7 +52,12 @@ class RankBuffers:
         x, ids, weights, scales = (
             regions[name].flatten(0, 1) for name in ("rows", "ids", "weights", "scales")
         )
-        return cls(x, ids, weights, scales, regions["returns"][: len(x)])
+        # `data` gives a tensor its own count of writes; views share the window's.
+        return cls(x, ids.data, weights.data, scales, regions["returns"][: len(x)])
+
+    def were_written(self) -> bool:
+        """Whether PyTorch has ever written to the ids or the weights."""
+        return bool(self.ids._version or self.weights._version)
 
 
 class Backend(ABC):

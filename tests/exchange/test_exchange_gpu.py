@@ -3,6 +3,7 @@
 import gc
 import weakref
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -53,6 +54,45 @@ def test_graph_replays_with_new_routing(rank, mode):
             fresh.verify()
             if seed == 2:  # an eager dispatch, never combined, between two replays
                 Round.draw(rank, config, 9, layout).dispatch(exchange)
+
+
+@on_ranks(4, 8, transports=["nvshmem"])
+@pytest.mark.parametrize("mode", MODES)
+def test_graphs_of_every_size_meet_each_other(rank, mode):
+    """A captured round takes kernels for its own T. The largest is counted in several parts."""
+    config, layout = in_mode(replace(SMALL, max_tokens=1700), mode)
+    with rank.exchange(config) as exchange:
+        for seed, sizes in enumerate([(8,), (1700, 3, 200, 0, 1025), (100,), (2,)]):
+            tokens = [sizes[index % len(sizes)] for index in range(rank.size)]
+            captured = Round.draw(rank, config, seed, layout, tokens).play(exchange)
+            fresh = Round.draw(rank, config, 9, layout, tokens, masked=0.1, skew=1.0)
+            replay_with(capture(partial(captured.queue, exchange)), captured, fresh)
+            exchange.check()
+            fresh.verify()
+
+
+@on_ranks(4, transports=["nvshmem"])
+@pytest.mark.parametrize("cause", ["more_tokens", "expert_layout", "no_combine", "torch", "kernel"])
+def test_unused_rows_are_masked_again_after(rank, cause):
+    config = replace(SMALL, max_tokens=1700)
+    few, many = (Round.draw(rank, config, n, "rank", [n] * rank.size) for n in (3, 900))
+    with rank.exchange(config) as exchange:
+        few.play(exchange)
+        if cause == "more_tokens":
+            many.play(exchange)
+        elif cause == "expert_layout":
+            Round.draw(rank, config, 0, "expert", [900] * rank.size).play(exchange)
+        elif cause == "no_combine":
+            many.dispatch(exchange)
+        else:
+            got = few.dispatch(exchange)
+            if cause == "torch":
+                got.ids[700, 1], got.weights[701, 1] = 5, 1.0
+            else:  # PyTorch does not see a write through `data`
+                got.ids.data.add_(1)
+            exchange.combine(got.y, got)
+        few.play(exchange)
+        assert not few.seen["weights"][few.seen["ids"] < 0].any()
 
 
 @on_ranks(4, transports=["nvshmem", "symm_mem"])

@@ -57,8 +57,7 @@ def required(source, arch):
     if kernel == "waves":
         return SIGNAL + [("finish_wave", "atom.acq_rel.gpu"), ("finish_wave", RELEASE)] + pdl
     if kernel == "one_token":
-        meeting = [("meet_after_gemm1", name) for name in ("red.release.gpu", "ld.acquire.gpu")]
-        return [*meeting, ("show_operand_to_wgmma", "fence.proxy.async.shared::cta"), *pdl]
+        return [("show_operand_to_wgmma", "fence.proxy.async.shared::cta"), *pdl]
     needs = list(BETWEEN_GEMMS)
     if constants["GEMM1_SPLIT_K"] > 1 or constants["GEMM2_SPLIT_K"] > 1:
         needs += [("deposit", "membar.gl")] * 2
@@ -66,8 +65,9 @@ def required(source, arch):
         needs += [("prepare_cta", "fence.mbarrier_init.release.cluster")]
     if constants["GATHERED"] and not constants["TOKENS_ARE_A"]:  # wgmma reads what cp.async wrote
         needs += [("multiply", "fence.proxy.async.shared::cta")]
-    if constants["GATHERED"] and constants["TOKENS_ARE_A"] and constants["BOX_M"] == 16:
-        needs += [("decode_mainloop", "fence.proxy.async.shared::cta")]
+    if constants["GATHERED"] and constants["TOKENS_ARE_A"]:
+        loops = ["fetch"] + ["decode_mainloop"] * (constants["BOX_M"] == 16)
+        needs += [(name, "fence.proxy.async.shared::cta") for name in loops]
     if kernel == "fused_experts":
         return (
             needs

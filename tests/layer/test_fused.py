@@ -33,7 +33,7 @@ class Form(ModelOfAnyForm):
         return epmoe.Router(self.router)(x, self.config.top_k)  # so that a near tie is none
 
 
-FP8 = {"quantize": "fp8"}
+FP8, REDUCED = {"quantize": "fp8"}, {"combine": "reduced"}
 GPT_OSS = {"activation": "clamped_swiglu", "biased": True, "inner": 320}
 CASES = {
     "decode": ({"shared_experts": 2}, {"gated": True}),
@@ -47,6 +47,9 @@ CASES = {
     ),
     "long_tiles": ({"num_experts": 96, "max_tokens": 100, "hidden": 72}, {"inner": 4104}),
     "waves": ({"num_experts": 150, "top_k": 8, "hidden": 2312, "max_tokens": 500}, {"inner": 136}),
+    "reduced_decode": (REDUCED | {"shared_experts": 2}, {"gated": True}),
+    "reduced_waves": (REDUCED | {"num_experts": 40, "top_k": 8, "max_tokens": 2100}, {}),
+    "long_rows": ({"hidden": 4096, "max_tokens": 40}, {"inner": 136}),
     "fp8_decode": (FP8 | {"shared_experts": 2}, {"activation": "relu2"}),
     "fp8_prefill": (FP8 | {"max_tokens": 700, "hidden": 2880, "shared_experts": 1}, GPT_OSS),
 }
@@ -119,7 +122,9 @@ def drift(rank, case, replays):
 
 @NEEDS_HOPPER
 @on_ranks(4, 8, transports=GPU)
-@pytest.mark.parametrize("case", ["decode", "prefill", "waves", "fp8_decode", "fp8_prefill"])
+@pytest.mark.parametrize(
+    "case", ["decode", "prefill", "waves", "reduced_waves", "fp8_decode", "fp8_prefill"]
+)
 def test_many_rounds_with_ranks_that_drift(rank, case):
     assert drift(rank, case, 100) == 0
 
@@ -262,7 +267,7 @@ def test_a_wave_that_never_comes_ends_in_nan_and_an_error(rank):
         layer = model.layer(exchange)
         assert launches_after_logits(layer, x, rounds=1) == 5
         assert not layer(x, rounds=1).isnan().any()
-        exchange._port._waves.config.ctas = 1  # which only counts
+        exchange._port._waves.config.threads //= 2  # so no warp is the last of a wave
         assert layer(x, rounds=1).isnan().all()
         with pytest.raises(epmoe.PeerError, match="was silent for 1 s"):
             exchange.check()
@@ -294,7 +299,6 @@ def test_a_router_may_give_any_ids_that_dispatch_takes(rank, dtype):
 @on_ranks(1, transports=GPU)
 def test_what_cannot_be_fused_is_staged_or_refused(rank):
     for changes, message in [
-        ({"combine": "reduced"}, "combine='exact', got 'reduced'"),
         ({"dtype": torch.float32}, "on a Hopper GPU, got torch.float32"),
         ({"quantize": "int8"}, "quantize=None for torch.bfloat16 experts, got 'int8'"),
     ]:

@@ -3,13 +3,13 @@
 import pytest
 import torch
 from experts.test_ffn import NEEDS_GPU, poison_free_memory
-from harness.rounds import assert_same_bits
+from harness.rounds import assert_same_bits, poison
 
 import epmoe
 from epmoe import jit
 from epmoe.exchange import SoloExchange
 from epmoe.layer import ServerRouter
-from layer.test_fused import FP8, NEEDS_HOPPER, Form, launches
+from layer.test_fused import FP8, NEEDS_HOPPER, REDUCED, Form, launches
 from layer.test_layer import draw, make_config
 from layer.test_supplied_routing import DTYPES, routing
 
@@ -25,6 +25,7 @@ CASES = {
     "odd_atoms_fp8": (FP8 | {"hidden": 384, "shared_experts": 1}, BIASED | {"inner": 128}),
     "many_tiles": ({"top_k": 11, "hidden": 3200}, {"activation": "relu2", "inner": 1664}),
     "many_tiles_fp8": (FP8 | {"top_k": 13, "hidden": 4224}, {"activation": "geglu", "inner": 896}),
+    "reduced": (REDUCED | {"hidden": 128, "shared_experts": 1}, {"inner": 64}),
     "shared": ({"top_k": 1, "hidden": 64, "shared_experts": 2}, {"gated": True, "inner": 64}),
 }
 
@@ -82,6 +83,18 @@ def test_it_routes_counts_and_masks_for_a_rank_with_some_of_the_experts(kind):
         assert_alike(layers[:1] * 2, x, ids=ids, weights=weights)
         with pytest.raises(epmoe.InputError, match=r"ids\[0, 2\] = 24"):
             exchange.check()
+
+
+@pytest.mark.parametrize("case", ["qwen", "qwen_fp8", "odd_atoms", "many_tiles"])
+def test_a_token_of_nan_is_not_taken_for_values_that_are_yet_to_come(case):
+    config, model = build(case)
+    x = draw(config, DEVICE, 100, 1, config.hidden)
+    ids, weights = routing(config, 1, DEVICE)
+    with epmoe.Exchange(config, device=DEVICE) as exchange:
+        layers = [model.layer(exchange, fused=fused) for fused in (True, False)]
+        assert layers[0](poison(x.clone()), ids=ids, weights=weights).isnan().all()
+        for _ in range(2):
+            assert_alike(layers, x)
 
 
 @pytest.mark.parametrize("ctas", [None, 300], ids=["resident", "more_ctas_than_fit"])

@@ -6,7 +6,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NoReturn
 
 import torch
@@ -46,13 +46,14 @@ _leaked: list["CudaBackend"] = []  # closed, but queued kernels may still use th
 _open_backends: "weakref.WeakSet[CudaBackend]" = weakref.WeakSet()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Kernels:
-    """One layout's launches."""
+    """One layout's launches, for one size."""
 
     dispatch: jit.Launch
     dispatch_quantized: jit.Launch
     combine: jit.Launch
+    buffers: ExpertBuffers | None = field(default=None, kw_only=True)  # that the launches have
 
 
 def _placement_table(table: Struct, placed: ExpertMap, experts: int) -> Struct:
@@ -114,7 +115,7 @@ class CudaBackend(Backend):
         self.plan = plan = make_plan(config, team.size, sms, profile)
 
         # Everything is loaded now: in mid-round, compiling would count against the peers' timeout.
-        sources = [launch.source for launch in plan.launches()]
+        sources = list({(s := launch.source).text(): s for launch in plan.launches()}.values())
         if team.size > 1:
             share = sources[team.rank :: team.size]
             team.together(lambda: [compile_cubin(s, architecture(device)) for s in share])
@@ -130,11 +131,12 @@ class CudaBackend(Backend):
         except BaseException:
             self._window.release()
             raise
-        self._buffers: ExpertBuffers | None = None  # those that the expert layout's launches have
-        self._by_expert, self._by_rank = (
-            _Kernels(*map(self.prepare, vars(layout).values()))
-            for layout in (plan.expert, plan.rank)
-        )
+        self._sizes = [
+            [_Kernels(*map(self.prepare, vars(of).values())) for of in (size.expert, size.rank)]
+            for size in plan.sizes
+        ]
+        self._by_expert, self._by_rank = self._sizes[-1]  # of the latest dispatch's size
+        self._most_small = plan.sizes[-2].tokens if len(plan.sizes) > 1 else -1
         self._gate = self.prepare(plan.gate)
         # Waiting CTAs that fill the GPU could keep another exchange's sends off it. So beside
         # another exchange, one small CTA does the waiting ahead of each kernel.
@@ -201,9 +203,14 @@ class CudaBackend(Backend):
     ) -> None:
         if self.gated and halves == Halves.BOTH:
             return super().dispatch(x, ids, weights, active, scales, buffers)
+        if halves & Halves.SENDING:
+            # Servers replay graphs of one size on all ranks. An eager round may meet a prefill.
+            small = x.shape[0] <= self._most_small and torch.cuda.is_current_stream_capturing()
+            size = self.plan.size_for(x.shape[0]) if small else -1
+            self._by_expert, self._by_rank = self._sizes[size]
         kernels = self._by_rank if buffers is None else self._by_expert
-        if buffers is not None and buffers is not self._buffers:
-            self._buffers, output = buffers, _dispatch_output(buffers)
+        if buffers is not None and buffers is not kernels.buffers:
+            kernels.buffers, output = buffers, _dispatch_output(buffers)
             kernels.dispatch.args.out = kernels.dispatch_quantized.args.out = output
         launch = kernels.dispatch if scales is None else kernels.dispatch_quantized
         launch.args.halves, given = halves, launch.args.input
@@ -232,6 +239,8 @@ class CudaBackend(Backend):
         call.weights, call.shared = address(weights), address(shared)
         call.shared_experts = 0 if shared is None else shared.shape[0]
         call.stamp, call.router = self.stamp, address(self.router)
+        if buffers is None:
+            call.ids_written = self.rank_buffers.were_written()
         launch()
 
     def gate(self, call: int) -> None:

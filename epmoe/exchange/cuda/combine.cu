@@ -5,14 +5,16 @@
 #include "rows.cuh"
 #include "signal.cuh"
 #include "stamp.cuh"
+#include "unused_rows.cuh"
 
 constexpr bool EXPERT_LAYOUT = JIT_EXPERT_LAYOUT;  // otherwise the rank layout
-constexpr bool PUSH = JIT_PUSH;                    // exact combine in the expert layout
 constexpr int SEND_UNROLL = JIT_SEND_UNROLL;       // 16-byte loads of one row for each lane
 constexpr int RECEIVE_UNROLL = JIT_RECEIVE_UNROLL;
 constexpr int CTAS_PER_SM = JIT_CTAS_PER_SM;
 
 using namespace exchange;
+
+constexpr bool PUSH = EXPERT_LAYOUT && !REDUCED;
 
 using Returned = Segment<VALUE_VECTORS, SEND_UNROLL>;
 using Summed = Segment<VALUE_VECTORS, RECEIVE_UNROLL>;
@@ -29,6 +31,8 @@ struct CombineCall {
   const u32* router;          // see stamp.cuh
   int tokens, shared_experts;
   u32 stamp;
+  int y_by_pair;    // y is [source, token, k], as a fused layer leaves it for a reduced combine
+  int ids_written;  // see unused_rows.cuh
 };
 
 // The rows of y that belong to one arrived token, across the lanes.
@@ -37,26 +41,31 @@ struct Pairs {
   int row;
   float weight;
 
-  DEVICE void load(const CommContext& comm, const Arrivals& arrivals, const Items& items) {
+  DEVICE void load(const CommContext& comm, const Arrivals& arrivals, const Items& items,
+                   bool by_pair) {
     row = -1;
     if (!items.left()) return;
     slot = arrivals.slot(items.current / Returned::PER_ROW);
     if (lane_id() >= PAIRS) return;
     const u32 pair = slot * PAIRS + lane_id();
-    row = (EXPERT_LAYOUT ? comm.pair_rows : comm.region<int>(comm.rank, POSITIONS_OFFSET))[pair];
+    const int* rows = !EXPERT_LAYOUT ? comm.region<int>(comm.rank, POSITIONS_OFFSET)
+                      : by_pair      ? comm.region<int>(comm.rank, IDS_OFFSET)
+                                     : comm.pair_rows;
+    row = rows[pair];  // with `by_pair`, only its sign counts
     if (EXPERT_LAYOUT && !PUSH) weight = comm.region<float>(comm.rank, WEIGHTS_OFFSET)[pair];
   }
 };
 
 DEVICE void return_segment(const CommContext& comm, const uint4* y, const Pairs& pairs,
-                           int segment) {
+                           bool by_pair, int segment) {
   u32 served = __ballot_sync(ALL_LANES, pairs.row >= 0);
   if (!served) return;
   const auto own = [&] {
     return comm.region<uint4>(comm.rank, RETURNS_OFFSET) + u64(pairs.slot) * VALUE_VECTORS;
   };
   const auto row_of = [&](int k) {
-    return y + u64(u32(__shfl_sync(ALL_LANES, pairs.row, k))) * VALUE_VECTORS;
+    const u32 row = by_pair ? pairs.slot * PAIRS + k : __shfl_sync(ALL_LANES, pairs.row, k);
+    return y + u64(row) * VALUE_VECTORS;
   };
   if (EXPERT_LAYOUT && !PUSH) {
     Sum<SEND_UNROLL> sum;
@@ -74,8 +83,10 @@ DEVICE void return_segment(const CommContext& comm, const uint4* y, const Pairs&
   }
 }
 
-DEVICE void send_chunk(const CommContext& comm, const uint4* y, const Epoch& epoch, u32 chunk,
-                       u32 stamp) {
+DEVICE void send_chunk(const CommContext& comm, const CombineCall& call, const Epoch& epoch,
+                       u32 chunk, u32 stamp) {
+  const uint4* y = call.y;
+  const bool by_pair = EXPERT_LAYOUT && REDUCED && call.y_by_pair;
   u32 chunks = 1;
   // Rows that the caller wrote into the window need only the signal.
   if (EXPERT_LAYOUT ? y != nullptr : y != comm.region<uint4>(comm.rank, RETURNS_OFFSET)) {
@@ -84,12 +95,12 @@ DEVICE void send_chunk(const CommContext& comm, const uint4* y, const Epoch& epo
     if (chunk >= chunks) return;
     Items items(arrivals.count * Returned::PER_ROW, chunk, chunks);
     Pairs next;
-    next.load(comm, arrivals, items);
+    next.load(comm, arrivals, items, by_pair);
     while (items.left() && !epoch.failed) {
       const Pairs pairs = next;
       const u32 item = items.take(comm.state->sending);
-      next.load(comm, arrivals, items);
-      return_segment(comm, y, pairs, item % Returned::PER_ROW);
+      next.load(comm, arrivals, items, by_pair);
+      return_segment(comm, y, pairs, by_pair, item % Returned::PER_ROW);
     }
   }
   if (chunk < chunks) signal_all(comm, epoch, COMBINE + EXPERT_LAYOUT, chunk, chunks, stamp);
@@ -129,7 +140,7 @@ DEVICE void sum_segment(const CommContext& comm, const CombineCall& call, const 
     sum.add_rows<false, RECEIVE_BATCH>(lanes, row_of, 1.f, segment);
   }
   if (record.route.ranks & Route::ACTIVE) {
-    const float* gates = PUSH ? call.shared_gates : nullptr;
+    const float* gates = EXPERT_LAYOUT ? call.shared_gates : nullptr;
     sum.add_shared(call.shared, gates, call.shared_experts, call.tokens, token, segment);
   }
   sum.store(call.out + u64(token) * VALUE_VECTORS, segment);
@@ -146,10 +157,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
   pdl_wait();
   const Epoch epoch = current_epoch(comm);
   for (; chunk < gridDim.x; chunk = claim_chunk(comm))
-    send_chunk(comm, call.y, epoch, chunk, own_stamp);
+    send_chunk(comm, call, epoch, chunk, own_stamp);
   pdl_launch_dependents();
   if (!(halves & RECEIVING)) return;
 
+  if (!EXPERT_LAYOUT && blockIdx.x == gridDim.x - 1 && warp_id() == WARPS - 1)
+    note_masked_rows(comm, epoch, call.ids_written);
   Items items(call.tokens * Summed::PER_ROW, blockIdx.x, gridDim.x);
   Token next;
   next.load(comm, call, items);

@@ -16,6 +16,7 @@ constexpr int MAX_TOKENS = JIT_MAX_TOKENS;        // on one rank
 constexpr int PAYLOAD_BYTES = JIT_PAYLOAD_BYTES;  // of a value as dispatch moves it
 constexpr int SCALES = JIT_SCALES;                // of a quantised row, or 0
 constexpr int FP8_GROUP = JIT_FP8_GROUP;          // values that share one scale
+constexpr bool REDUCED = JIT_REDUCED;             // the mode of combine; otherwise exact
 
 // The placement.
 constexpr int SHARED_RANKS = JIT_SHARED_RANKS;  // the first ranks, which hold only a shared expert
@@ -24,8 +25,11 @@ constexpr int MIN_LOCAL_EXPERTS = JIT_MIN_LOCAL_EXPERTS;  // among ranks that ho
 constexpr bool CUSTOM_PLACEMENT = JIT_CUSTOM_PLACEMENT;   // a table, not consecutive experts
 
 // A dispatch in waves sends a token to a rank in the wave of the first expert there that needs it.
-constexpr int WAVES = JIT_WAVES;
-DEVICE u32 wave_of(u32 local_expert) { return local_expert * WAVES / MAX_LOCAL_EXPERTS; }
+// Wave -1 leaves with the pairs. Each source chooses its number of waves, which may be 0.
+constexpr int MAX_WAVES = JIT_MAX_WAVES;
+DEVICE int wave_of(u32 local_expert, u32 waves) {
+  return local_expert * (waves + 1) / MAX_LOCAL_EXPERTS - 1;
+}
 
 // The window's regions, in bytes. window/layout.py has their shapes.
 constexpr int MAX_RANKS = JIT_MAX_RANKS;

@@ -30,13 +30,15 @@ struct alignas(128) State {
   u64 failure;  // the first notice that ended this exchange, or 0
   BadId bad_id;
   int tokens_of[MAX_RANKS];  // each source's T in the latest dispatch
-  u32 claims;                // see claim_chunk
-  u32 padding[13];           // to the next cache line
+  u64 masked_for;            // with `masked_from`; see unused_rows.cuh
+  int masked_from;
+  u32 claims;       // see claim_chunk
+  u32 padding[10];  // to the next cache line
   // (next epoch << 1) | whether the last one was a dispatch. Each CTA has a copy, so a CTA that
   // advances its own cannot disturb one that has not started yet.
   u64 progress[MAX_SIGNALS];
   ItemCounters sending, receiving;
-  u32 wave_senders[32];  // the warps that have finished each wave
+  u32 wave_senders[MAX_WAVES];  // the warps that have finished each wave
   u64 waited_ns[16];  // for each rank, with PROFILE; padded to a cache line
 };
 
@@ -50,7 +52,7 @@ struct Route {
 // What combine must know of this rank's own dispatch.
 struct Sent {
   Route routes[MAX_TOKENS];
-  u64 waves[MAX_TOKENS];  // for waves.cu: a byte for each other rank, 255 if it needs no row
+  u64 waves[MAX_TOKENS];  // for waves.cu: a byte for each other rank, 255 if no wave has its row
   float weights[MAX_TOKENS][PAIRS];
 };
 

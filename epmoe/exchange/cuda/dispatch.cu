@@ -1,7 +1,7 @@
 // Dispatch: send and count, signal, wait, then cumsum and receive.
 //
 // All warps of a CTA have the same role. In the sending half a CTA claims chunks: each sends rows,
-// but for one that counts. In the receiving half every CTA waits for all ranks, then expands rows.
+// but for a few that count. In the receiving half every CTA waits for all ranks, then expands rows.
 #include "constants.cuh"
 
 constexpr bool EXPERT_LAYOUT = JIT_EXPERT_LAYOUT;  // otherwise the rank layout
@@ -13,6 +13,7 @@ constexpr int CTAS_PER_SM = JIT_CTAS_PER_SM;
 #include "count.cuh"
 #include "expand.cuh"
 #include "send.cuh"
+#include "unused_rows.cuh"
 
 using namespace exchange;
 
@@ -41,30 +42,32 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
   pdl_wait();
   if (halves & OPEN) pdl_launch_dependents();
   Epoch epoch = current_epoch(comm);
-  const bool in_waves = EXPERT_LAYOUT && input.in_waves, counts = EXPERT_LAYOUT && !in_waves;
-  const u32 senders = chunks_for(items_to_send(input), gridDim.x - counts);
-  const u32 chunks = senders + counts;
+  const bool in_waves = EXPERT_LAYOUT && input.waves;
+  const u32 counters = EXPERT_LAYOUT ? parts_for(input.tokens, gridDim.x) : 0;
+  const u32 senders = chunks_for(items_to_send(input), gridDim.x - counters);
+  const u32 chunks = senders + counters;
   for (; chunk < gridDim.x; chunk = claim_chunk(comm)) {
     if (chunk >= chunks) continue;
-    if (EXPERT_LAYOUT && chunk == senders) {
-      scratch.counter.tally(comm, input);
+    if (EXPERT_LAYOUT && chunk >= senders) {
+      const TokenRange part = TokenRange{0, input.tokens}.part(chunk - senders, counters);
+      scratch.counter.tally(comm, input, part);
       release_if_uncombined(comm, epoch);
-      scratch.counter.put(comm, input, epoch.failed);
+      scratch.counter.put(comm, input, part, epoch.failed);
     } else {
-      send_rows(comm, input, epoch, chunk, senders, in_waves ? ~0u : u32(!!own_rows) << comm.rank);
+      send_rows(comm, input, epoch, chunk, senders, u32(!!own_rows) << comm.rank);
     }
     if (!in_waves) signal_all(comm, epoch, CALL, chunk, chunks, input.tokens);
   }
   pdl_launch_dependents();
   if (!(halves & RECEIVING)) return;
 
+  const int stale_rows = EXPERT_LAYOUT ? 0 : rows_to_mask(comm, epoch);
   if (!wait_for_all(comm, epoch, CALL, tokens_of)) return poison_results(comm, out, epoch.failed);
   advance(comm, epoch, true);
-  if (blockIdx.x == 0 && threadIdx.x < WORLD)
-    comm.state->tokens_of[threadIdx.x] = tokens_of[threadIdx.x];
+  keep_token_counts(comm, tokens_of);
   if (EXPERT_LAYOUT) {
     expand(comm, out, own_rows, tokens_of, scratch.first_rows);
   } else {
-    mask_unused_rows(comm, tokens_of);
+    mask_unused_rows(comm, tokens_of, stale_rows);
   }
 }

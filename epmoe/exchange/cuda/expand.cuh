@@ -102,19 +102,6 @@ DEVICE void expand(const CommContext& comm, const DispatchOutput& out, const uin
   }
 }
 
-// The rank layout shows the window itself, so the rows past each source's T need masking.
-DEVICE void mask_unused_rows(const CommContext& comm, const int* tokens_of) {
-#pragma unroll
-  for (int source = 0; source < WORLD; ++source) {
-    const u32 first = (source * MAX_TOKENS + tokens_of[source]) * PAIRS;
-    u32 pair = first + blockIdx.x * THREADS + threadIdx.x;
-    for (; pair < (source + 1) * MAX_TOKENS * PAIRS; pair += gridDim.x * THREADS) {
-      comm.region<int>(comm.rank, IDS_OFFSET)[pair] = -1;
-      comm.region<float>(comm.rank, WEIGHTS_OFFSET)[pair] = 0.f;
-    }
-  }
-}
-
 DEVICE void poison_results(const CommContext& comm, const DispatchOutput& out, bool failed_before) {
   if (EXPERT_LAYOUT) {
     poison(out.expand_x, out.capacity * PAYLOAD_VECTORS, failed_before);

@@ -13,7 +13,7 @@ struct DispatchInput {
   int tokens, ids_are_wide, active_per_pair;
   int weight_type;  // a `FloatType`; of the weights
   int keeps_own;  // every row also goes into this rank's own window, for its shared experts
-  int in_waves;   // only the pairs leave now. waves.cu sends the rows, counts and signals
+  int waves;      // if any, waves.cu signals, and sends the rows that the first experts do not need
 };
 
 // A pair as the caller gave it. Pairs past TOP_K belong to shared experts.

@@ -21,7 +21,8 @@ from epmoe.jit.structs import Struct
 from epmoe.placement import map_experts
 
 _FOLDER = Path(__file__).parent
-_LIMITS = {"MAX_RANKS": MAX_RANKS, "MAX_SIGNALS": MAX_SIGNALS}
+MAX_WAVES = 32
+_LIMITS = {"MAX_RANKS": MAX_RANKS, "MAX_SIGNALS": MAX_SIGNALS, "MAX_WAVES": MAX_WAVES}
 CommContext = declared_struct(_FOLDER / "context.cuh", "exchange::CommContext", _LIMITS)
 State = declared_struct(_FOLDER / "context.cuh", "exchange::State", _LIMITS)
 BadId = declared_struct(_FOLDER / "context.cuh", "exchange::BadId")
@@ -32,7 +33,7 @@ _ARGUMENTS = {
     "dispatch": (DispatchInput, DispatchOutput),
     "combine": (CombineCall,),
     "gate": (),
-    "waves": (DispatchInput,),
+    "waves": (),
 }
 
 FLOAT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # `FloatType` in values.cuh
@@ -43,9 +44,9 @@ _SM_THREADS = 896
 # take half an SM, so that the next kernel is already resident in the other half.
 _SMALL_BATCH_BYTES = 512 << 10
 _CTA_ITEMS = 4  # so that a small batch spreads over many SMs
-MAX_WAVES = 32
-WAVES_BYTES = 1 << 20  # of a rank's rows, from which a fused round sends them in waves
-DECODE_TOKENS = 256  # up to here a fused round takes kernels that are tuned for half as many
+_WAVE_BYTES = 256 << 10  # of a rank's rows. Each wave costs its senders a round trip of the link
+# Beside the kernels for max_tokens: up to so many tokens, those that are tuned for so many.
+_SMALL_SIZES = {32: 8, 256: 128}
 _PIECE_BYTES = 512  # what a warp moves with one instruction
 
 
@@ -80,10 +81,13 @@ class Launch:
     source: KernelSource
     ctas: int
     threads: int
-    own_items: int = 0  # the work items for each of this rank's own tokens
+    # The work items for each of this rank's own tokens, if a fused round has no others.
+    own_items: int | None = None
 
     def ctas_for(self, tokens: int) -> int:
-        """In a fused round, where no work depends on what arrives."""
+        """In a fused round."""
+        if self.own_items is None:
+            return self.ctas
         return min(self.ctas, 2 + tokens * self.own_items // _CTA_ITEMS)
 
 
@@ -95,18 +99,33 @@ class LayoutPlan:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Size:
+    """Kernels that serve any round, and suit those of up to so many tokens on each rank."""
+
+    tokens: int
     expert: LayoutPlan
     rank: LayoutPlan
+
+
+@dataclass(frozen=True)
+class Plan:
+    sizes: tuple[Size, ...]  # ascending, up to max_tokens
     gate: Launch
-    # For fused rounds, where max_tokens is large enough for them.
-    decode: LayoutPlan | None
-    waves: Launch | None
+    waves: Launch | None  # for fused rounds, if max_tokens is large enough
+
+    def size_for(self, tokens: int) -> int:
+        return sum(size.tokens < tokens for size in self.sizes)
 
     def launches(self) -> list[Launch]:
-        fused = [self.decode.dispatch, self.decode.combine] if self.decode else []
-        fused += [self.waves] if self.waves else []
-        return [*vars(self.expert).values(), *vars(self.rank).values(), self.gate, *fused]
+        layouts = [layout for size in self.sizes for layout in (size.expert, size.rank)]
+        halves = [launch for layout in layouts for launch in vars(layout).values()]
+        return [*halves, self.gate, *([self.waves] if self.waves else [])]
+
+
+def waves_for(row_bytes: int, local_experts: int) -> int:
+    """In how many waves a fused round sends these bytes, to ranks with at most so many experts."""
+    wanted = row_bytes // _WAVE_BYTES
+    return min(wanted, local_experts - 1, MAX_WAVES) if wanted >= 2 else 0
 
 
 def sized_structs(config: MoEConfig, world_size: int) -> tuple[Struct, Struct]:
@@ -137,7 +156,7 @@ def window_constants(config: MoEConfig, world_size: int, threads: int, profile: 
         "PAIRS": pairs_per_token(config),
         "HIDDEN": config.hidden,
         "MAX_TOKENS": config.max_tokens,
-        "WAVES": min(max(sizes), MAX_WAVES),
+        "REDUCED": config.combine == "reduced",
         "SHARED_RANKS": config.shared_ranks,
         "MAX_LOCAL_EXPERTS": max(sizes),
         "MIN_LOCAL_EXPERTS": min(size for size in sizes[config.shared_ranks :] if size),
@@ -192,8 +211,10 @@ def make_plan(config: MoEConfig, world_size: int, sms: int, profile: bool = Fals
             ctas = max(2, min(sms, -(-max(send.items, receive.items) // _CTA_ITEMS), MAX_SIGNALS))
             constants |= {"SEND_UNROLL": send.unroll, "RECEIVE_UNROLL": receive.unroll}
             constants |= {"CTAS_PER_SM": resident(own), "EXPERT_LAYOUT": expert}
-            own_half = send if name == "dispatch" else receive
-            return Launch(source(name, threads, **constants), ctas, threads, own_half.row_items)
+            own_items: int | None = send.row_items
+            if name == "combine":  # a reduced one also sums the rows of the tokens that arrived
+                own_items = receive.row_items if config.combine == "exact" else None
+            return Launch(source(name, threads, **constants), ctas, threads, own_items)
 
         def dispatch(row_bytes: int, quantize: str | None) -> Launch:
             expand = _Half.cut(arriving if expert else 0, payload_row, sms)
@@ -204,22 +225,20 @@ def make_plan(config: MoEConfig, world_size: int, sms: int, profile: bool = Fals
             "combine",
             _Half.cut(arriving, value_row, sms),
             _Half.cut(own, value_row, sms, most=2),
-            PUSH=expert and config.combine == "exact",
         )
         return LayoutPlan(
             dispatch(value_row, config.quantize), dispatch(payload_row, None), combine
         )
 
-    most, decode, waves = config.max_tokens, None, None
-    fusable = world_size > 1 and config.combine == "exact"
-    if fusable and most > DECODE_TOKENS:
-        decode = layout_plan(True, DECODE_TOKENS // 2)
-    if fusable and most * payload_row >= WAVES_BYTES:
-        # One CTA counts. Eight SMs fill the link, and more only take from the GEMMs.
-        waves = Launch(source("waves", _SM_THREADS), 1 + max(1, min(8, sms // 2)), _SM_THREADS)
+    most, waves = config.max_tokens, None
+    tuned = {limit: own for limit, own in _SMALL_SIZES.items() if limit < most} | {most: most}
+    sizes = [Size(n, layout_plan(True, own), layout_plan(False, own)) for n, own in tuned.items()]
+    most_experts = max(map(len, map_experts(config, world_size).experts_of_rank))
+    if world_size > 1 and waves_for(most * payload_row, most_experts):
+        # Eight SMs fill the link, and more only take from the GEMMs.
+        waves = Launch(source("waves", _SM_THREADS), max(1, min(8, sms // 2)), _SM_THREADS)
     gate_threads = _SM_THREADS // resident(most)
-    gate = Launch(source("gate", gate_threads), 1, gate_threads)
-    return Plan(layout_plan(True, most), layout_plan(False, most), gate, decode, waves)
+    return Plan(tuple(sizes), Launch(source("gate", gate_threads), 1, gate_threads), waves)
 
 
 def example_sources(arch: str) -> list[KernelSource]:
@@ -251,11 +270,9 @@ def example_sources(arch: str) -> list[KernelSource]:
             2,
         ),
     ]
-    sources = [
-        launch.source
-        for config, world in configs
-        for launch in make_plan(config, world, 132, profile=world == 2).launches()
-    ]
+    plans = [make_plan(config, world, 132, profile=world == 2) for config, world in configs]
+    largest = [replace(plan, sizes=plan.sizes[-1:]) for plan in plans]
+    sources = [launch.source for plan in largest for launch in plan.launches()]
     streamed = make_plan(replace(default, max_tokens=256, quantize="fp8"), 8, 132).waves
     sources += [streamed.source] if streamed else []
     return list({source.text(): source for source in sources}.values())

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from epmoe.exchange.cuda.backend import CudaBackend
-from epmoe.exchange.cuda.plan import DECODE_TOKENS, WAVES_BYTES, Call, Halves, Routing
+from epmoe.exchange.cuda.plan import Call, Halves, Routing, waves_for
 from epmoe.jit import address
 
 
@@ -19,21 +19,21 @@ class ExpertPort:
         plan = backend.plan
         self._sizes = [
             (layout, backend.prepare(layout.dispatch), backend.prepare(layout.combine))
-            for layout in (plan.decode or plan.expert, plan.expert)
+            for layout in (size.expert for size in plan.sizes)
         ]
         self._waves = None if plan.waves is None else backend.prepare(plan.waves)
         self._tokens = -1
         regions, rank = backend.regions, self.comm.rank
-        self._row_bytes = regions["rows"][0, 0].nbytes
+        self._row_bytes, self._experts = regions["rows"][0, 0].nbytes, regions["counts"].shape[1]
         # Of this rank's tokens as dispatch quantised them, and of their scales.
         self.own_rows = regions["rows"][rank].data_ptr(), regions["scales"][rank].data_ptr()
 
     def _size_for(self, tokens: int) -> None:
-        layout, self._dispatch, self._combine = self._sizes[tokens > DECODE_TOKENS]
+        layout, self._dispatch, self._combine = self._sizes[self._backend.plan.size_for(tokens)]
         self._dispatch.config.ctas = layout.dispatch.ctas_for(tokens)
         self._combine.config.ctas = layout.combine.ctas_for(tokens)
         self._input, self._call = self._dispatch.args.input, self._combine.args.call
-        self._tokens, self._is_large = tokens, tokens * self._row_bytes >= WAVES_BYTES
+        self._tokens, self._wave_count = tokens, waves_for(tokens * self._row_bytes, self._experts)
 
     def send(
         self,
@@ -52,8 +52,9 @@ class ExpertPort:
             self._size_for(tokens)
         backend, given = self._backend, self._input
         has_gate = backend.capped or backend.gated
-        waves = self._waves if self._is_large and not has_gate else None
-        given.x, given.tokens, given.in_waves = x, tokens, waves is not None
+        count = 0 if has_gate else self._wave_count
+        waves = self._waves if count else None
+        given.x, given.tokens, given.waves = x, tokens, count
         given.keeps_own = keep_own or waves is not None
         given.ids, given.ids_are_wide, given.weights, given.weight_type = routing
         given.active = None if active is None else active.data_ptr()
@@ -63,7 +64,7 @@ class ExpertPort:
         self._dispatch.args.halves = Halves.SENDING if has_gate else Halves.SENDING | Halves.OPEN
         self._dispatch(stream)
         if waves is not None:
-            waves.args.input = given
+            waves.args.tokens, waves.args.count = tokens, count
             waves(stream)
         return waves is not None
 
@@ -73,10 +74,20 @@ class ExpertPort:
             self._backend.gate(Call.DISPATCH + 1)
 
     def sum(
-        self, out: int, tokens: int, shared: Tensor | None, gates: Tensor | None, stream: int
+        self,
+        results: int,
+        out: int,
+        tokens: int,
+        shared: Tensor | None,
+        gates: Tensor | None,
+        stream: int,
     ) -> None:
-        """Combine. `shared` [S, T, H] is added last, scaled by `gates` [S, T]."""
+        """Combine. `shared` [S, T, H] is added last, scaled by `gates` [S, T].
+
+        `results` is 0, unless the experts have left rows there for a reduced combine.
+        """
         call, combine, halves = self._call, self._combine, Halves.BOTH
+        call.y, call.y_by_pair = results, True
         call.out, call.tokens, call.shared_experts = out, tokens, 0
         call.stamp, call.router = self._backend.stamp, address(self._backend.router)
         if shared is not None:

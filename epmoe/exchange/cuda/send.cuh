@@ -59,12 +59,12 @@ DEVICE void remember(const CommContext& comm, const Item& item, float weight,
   if (to.bad) comm.state->bad_id.note(item.choice.id, item.token, lane_id());
 }
 
-DEVICE void plan_waves(const CommContext& comm, const Item& item, const Destination& to) {
-  u64 waves = ~0ull;
+DEVICE void plan_waves(const CommContext& comm, const Item& item, const Destination& to, int wave) {
+  u64 waves = 0;
 #pragma unroll
   for (int rank = 0; rank < WORLD; ++rank) {
     const bool leaves = to.rank == rank && rank != comm.rank;
-    waves ^= u64(255 ^ __reduce_min_sync(ALL_LANES, leaves ? wave_of(to.local) : 255)) << 8 * rank;
+    waves |= u64(u8(__reduce_min_sync(ALL_LANES, leaves ? wave : 255))) << 8 * rank;
   }
   if (lane_id() == 0) comm.sent->waves[item.token] = waves;
 }
@@ -105,11 +105,16 @@ DEVICE void send_rows(const CommContext& comm, const DispatchInput& in, Epoch& e
     const u32 ranks = __reduce_or_sync(ALL_LANES, to.rank < 0 ? 0 : 1u << to.rank);
     if (QUANTIZE == TO_INT8 && item.segment == 0)
       peak = row_peak(in.x + u64(item.token) * INPUT_VECTORS);
-    put_row(comm, in, item, ranks & ~skipped | in.keeps_own << comm.rank, peak);
+    u32 now = ranks & ~skipped;
+    if (EXPERT_LAYOUT && in.waves) {
+      const int wave = wave_of(to.local, in.waves);
+      now = __reduce_or_sync(ALL_LANES, to.rank >= 0 && wave < 0 ? 1u << to.rank : 0);
+      if (item.segment == 0) plan_waves(comm, item, to, wave);
+    }
+    put_row(comm, in, item, now | in.keeps_own << comm.rank, peak);
     const float weight = item.weight(in);
     put_pairs(comm, item, weight, to, ranks);
     if (item.segment == Input::PER_ROW - 1) remember(comm, item, weight, to, ranks);
-    if (EXPERT_LAYOUT && in.in_waves && item.segment == 0) plan_waves(comm, item, to);
     if (++number % RUN == 0) {
       items.take(comm.state->sending);
       number = items.current * RUN;

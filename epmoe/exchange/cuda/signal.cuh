@@ -31,6 +31,12 @@ DEVICE void advance(const CommContext& comm, const Epoch& epoch, bool dispatched
     comm.state->progress[i] = (epoch.number + 1) << 1 | dispatched;
 }
 
+// Of a dispatch, for its combine.
+DEVICE void keep_token_counts(const CommContext& comm, const int* tokens_of) {
+  if (blockIdx.x == 0 && threadIdx.x < WORLD)
+    comm.state->tokens_of[threadIdx.x] = tokens_of[threadIdx.x];
+}
+
 // A CTA claims chunks until it is told that none is left (gridDim.x or more), and only then
 // waits. So no signal depends on a CTA that waiting ones keep off the GPU. A launch makes exactly
 // 2 * gridDim.x claims, which brings the counter back to 0. Unless the launch is OPEN, all of
@@ -163,9 +169,9 @@ DEVICE bool has_released(const CommContext& comm, int source, const Epoch& epoch
 }
 
 // Waits for every chunk of every rank, a thread to a flag, and notes each rank's T. With
-// `landed` it waits for no wave, and notes there how many of each rank's need no further wait.
+// `waves_of` it waits for no wave, and notes there how many each rank has.
 DEVICE bool wait_for_all(const CommContext& comm, const Epoch& epoch, u32 call, int* tokens_of,
-                         int* landed = nullptr) {
+                         int* waves_of = nullptr) {
   constexpr u32 WATCHERS = WARPS / WORLD * 32;  // for each source
   const int source = warp_id() % WORLD;
   const u64* flags = flags_from(comm, source, epoch.number);
@@ -180,13 +186,13 @@ DEVICE bool wait_for_all(const CommContext& comm, const Epoch& epoch, u32 call, 
       header.word = ld_relaxed_sys(flags);
       const u64 word = ld_acquire_sys(flags + chunk);
       if (chunk == 0) header.word = word;
-      if (header.belongs_to(epoch)) chunks = landed && header.in_waves() ? 1 : header.chunks();
+      if (header.belongs_to(epoch)) chunks = waves_of && header.in_waves() ? 1 : header.chunks();
       return chunk == 0 ? header.belongs_to(epoch) : word == epoch.number || chunk >= chunks;
     }, astray);
     if (chunk == 0 && !notice) {
       if (header.call() != call) notice = make_notice(FAULT_OUT_OF_STEP, 1u << source);
       tokens_of[source] = header.tokens();
-      if (landed) landed[source] = header.in_waves() ? 0 : WAVES;
+      if (waves_of) waves_of[source] = header.in_waves() ? header.chunks() - 1 : 0;
       if (PROFILE && blockIdx.x == 0) comm.state->waited_ns[source] += globaltimer() - start;
     }
   }

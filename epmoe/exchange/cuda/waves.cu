@@ -1,17 +1,16 @@
 // The rest of a dispatch in waves, on a few SMs beside the experts' kernel.
 //
-// dispatch.cu has put the pairs, left each row in this rank's own slots, and noted in which wave
-// each rank needs it. Here CTA 0 counts and gives the first signal. In the others each warp goes
-// through the waves on its own, and the last to finish a wave signals it. None waits for a peer.
-// Its constants are those of constants.cuh.
-#include "count.cuh"
+// dispatch.cu has put the pairs and the first experts' rows, left each row in this rank's own
+// slots, and noted in which wave each rank needs it. The first signal here stands for all of that.
+// Then each warp goes through the `count` waves on its own, and the last to finish one signals it.
+// None waits for a peer. Its constants are those of constants.cuh.
 #include "rows.cuh"
 #include "signal.cuh"
 
 using namespace exchange;
 
 using Part = Segment<PAYLOAD_VECTORS, 8>;
-static_assert(WAVES <= 32 && SCALES <= 32 * Part::PER_ROW);
+static_assert(SCALES <= 32 * Part::PER_ROW);
 
 // An item is one part of one token's row.
 DEVICE void send_part(const CommContext& comm, u32 item, u32 ranks) {
@@ -52,15 +51,15 @@ DEVICE void finish_wave(const CommContext& comm, u64 epoch, u32 wave, u32 warps)
 }
 
 // A warp's items are every `warps`-th part of the rows. It looks at 32 of them at a time.
-DEVICE void send_all(const CommContext& comm, u64 epoch, u32 tokens) {
-  const u32 warps = (gridDim.x - 1) * WARPS, items = tokens * Part::PER_ROW;
-  const u32 own = warp_id() * (gridDim.x - 1) + blockIdx.x - 1, stride = 32 * warps;
+DEVICE void send_all(const CommContext& comm, u64 epoch, u32 tokens, u32 count) {
+  const u32 warps = gridDim.x * WARPS, items = tokens * Part::PER_ROW;
+  const u32 own = warp_id() * gridDim.x + blockIdx.x, stride = 32 * warps;
   const auto waves_from = [&](u32 first) {
     const u32 item = first + lane_id() * warps;
     return item < items ? comm.sent->waves[item / Part::PER_ROW] : ~0ull;
   };
   const u64 at_start = waves_from(own);
-  for (u32 wave = 0; wave < WAVES; ++wave) {
+  for (u32 wave = 0; wave < count; ++wave) {
     u64 next = at_start;
     for (u32 first = own; first < items; first += stride) {
       const u32 ranks = ranks_in_wave(next, wave);
@@ -75,8 +74,7 @@ DEVICE void send_all(const CommContext& comm, u64 epoch, u32 tokens) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    waves(const __grid_constant__ CommContext comm, const __grid_constant__ DispatchInput input) {
-  __shared__ Counter counter;
+    waves(const __grid_constant__ CommContext comm, u32 tokens, u32 count) {
   __shared__ Epoch epoch;
   pdl_wait();
   // Read before the experts' kernel can start and advance it.
@@ -84,8 +82,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   __syncthreads();
   pdl_launch_dependents();
   if (epoch.failed) return;
-  if (blockIdx.x) return send_all(comm, epoch.number, input.tokens);
-  counter.tally(comm, input);
-  counter.put(comm, input, false);
-  signal_all(comm, epoch, IN_WAVES, 0, 1 + WAVES, input.tokens);
+  if (blockIdx.x == 0) signal_all(comm, epoch, IN_WAVES, 0, 1 + count, tokens);
+  send_all(comm, epoch.number, tokens, count);
 }

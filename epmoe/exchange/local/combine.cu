@@ -2,8 +2,6 @@
 // also counts the experts' load and notes a bad id. A warp takes 512 bytes of one token.
 #include "sum_port.cuh"
 
-constexpr bool REDUCED = JIT_REDUCED;  // that mode rounds the routed sum before it adds shared rows
-
 using namespace exchange;
 
 extern "C" __global__ void __launch_bounds__(THREADS)
@@ -32,7 +30,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     return call.y + u64(__shfl_sync(ALL_LANES, row, k)) * VALUE_VECTORS;
   };
   sum.add_rows<true, 8>(lanes, row_of, weight, segment);
-  if constexpr (REDUCED) sum.round();
   call.finish(sum, token_is_on, token, segment);
   if (segment == 0) call.account(id, on, served, token);
 }

@@ -33,10 +33,9 @@ def local_constants(config: MoEConfig) -> jit.Constants:
 def _sources(config: MoEConfig) -> list[jit.KernelSource]:
     common = local_constants(config)
     dispatch = common | {"QUANTIZE": QUANTIZATIONS[config.quantize], "UNROLL": _UNROLL}
-    combine = common | {"REDUCED": config.combine == "reduced"}
     return [
         jit.KernelSource(_FOLDER / "dispatch.cu", "local_dispatch", dispatch, (_Dispatch,)),
-        jit.KernelSource(_FOLDER / "combine.cu", "local_combine", combine, LOCAL_STRUCTS),
+        jit.KernelSource(_FOLDER / "combine.cu", "local_combine", common, LOCAL_STRUCTS),
     ]
 
 

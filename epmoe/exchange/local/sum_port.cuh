@@ -22,6 +22,7 @@ struct LocalCombine {
 
   // Adds the shared rows and stores. Lane 0 holds the vector `first` of a 512-byte `segment`.
   DEVICE void finish(Sum& sum, bool token_is_on, u32 token, u32 segment, u32 first = 0) const {
+    if constexpr (exchange::REDUCED) sum.round();  // as the rank's sum is, before it travels
     const int experts = token_is_on ? shared_experts : 0;
     sum.add_shared(shared + first, shared_gates, experts, tokens, token, segment);
     sum.store(out + u64(token) * exchange::VALUE_VECTORS + first, segment);

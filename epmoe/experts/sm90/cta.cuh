@@ -97,7 +97,7 @@ DEVICE void run_cta(SharedStorage& s, const TensorMaps& maps, const Params& p, C
     if (role == SCHEDULER_WARP && cta_rank() == 0) {
       schedule_tiles(s, p, counts, first_index);
     } else if (role == WEIGHTS_WARP) {
-      if (elect_one_sync()) load_weights(s, maps.gate_up, maps.down);
+      if (elect_one_sync()) load_weights(s, maps, p);
     } else if (role == ROWS_WARP || (GATHERED && role > ROWS_WARP)) {
       produce_rows(role - ROWS_WARP);
       if constexpr (SCALED || GATHERED) cp_async_wait_all();

@@ -10,12 +10,6 @@ DEVICE float max_nan(float a, float b) {
   return a;
 }
 
-DEVICE u16 pack_e4m3x2(float low, float high) {
-  u16 codes;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
-  return codes;
-}
-
 // LANES neighbouring lanes each give the peak of their own values of one block.
 template <u32 LANES> struct BlockScale {
   float scale, factor;  // the factor brings the values into FP8's range

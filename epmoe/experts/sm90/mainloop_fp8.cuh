@@ -4,6 +4,7 @@
 // Tokens are wgmma's A operand here. So a thread needs only two tokens' scales in a stage, and four
 // lanes hold all 128 activations that share a scale when the epilogue quantises them.
 //
+// In a tile of up to 64 rows each warpgroup multiplies them all by one of the blocks.
 // A decode tile, of up to 16 rows, would spend 0.5 us on each stage multiplying padding. So there
 // the weights are the A operand, and each warpgroup takes one block. The bits are the same.
 #pragma once
@@ -71,6 +72,27 @@ DEVICE auto channels_in(u32 block) {
   return [=](u32 i) { return 128 * block + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; };
 }
 
+constexpr u32 BLOCK_STEP = 128 * 128 / 16;  // from a descriptor of the first block to the second's
+
+// What a warpgroup needs of one stage.
+struct Operands {
+  u32 tokens, weights;  // the low words of descriptors
+  float factors[2][2];  // for each block, and each of the thread's two tokens
+
+  // For the `half`-th 64 tokens. `gathered` rows came through the generic proxy.
+  DEVICE void fetch(SharedStorage& s, const PipelineState& pipe, u32 half, bool gathered) {
+    s.full[pipe.stage].wait(pipe.parity);
+    if (gathered) fence_proxy_async_shared();
+    weights = wgmma_descriptor(pipe.weights(s, 0));
+    tokens = wgmma_descriptor(pipe.rows(s, 0) + half * 64 * 128);
+    const StageScales& scales = s.scales[pipe.stage];
+    const u32 token = 64 * half + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i)
+      factors[i / 2][i % 2] = scales.weights[i / 2] * scales.rows[token + i % 2 * 8];
+  }
+};
+
 class Consumer {
  public:
   // Two accumulators and a partial one, of 64 registers each, exceed an even share of the SM's.
@@ -84,39 +106,26 @@ class Consumer {
 #pragma unroll
     for (u32 i = 0; i < 64; ++i) acc[0][i] = acc[1][i] = 0;
     if (is_decode(rows)) return decode_mainloop(s, pipe, k_blocks, gathered);
-    if (64 * warpgroup >= rows) return skip(s, pipe, k_blocks);
-    // While one warpgroup promotes, the other's wgmma runs. The loop runs at the GPU's power limit,
-    // so it pays to keep every branch around it warp-uniform: addresses then use uniform registers.
+    if (rows <= 64) return short_mainloop(s, pipe, k_blocks, gathered);
+    // While one warpgroup promotes, the other's wgmma runs. So that the tensor cores wait for
+    // neither, the next stage is looked up while the second wgmma runs.
     AccumulatorN128 partial;
-    // In registers, as both blocks use them. ldmatrix reads through the generic proxy, so gathered
-    // rows need no proxy fence.
-    uint4 tokens[4];
-    const auto load_tokens = [&] {
-      s.full[pipe.stage].wait(pipe.parity);
-      const u32 row = warp_top() + lane() % 16;
-      const u32 first = pipe.rows(s, 0) + row * 128 + (lane() / 16 ^ row % 8) * 16;
-#pragma unroll
-      for (u32 i = 0; i < 4; ++i) tokens[i] = ldmatrix(first ^ 32 * i);
-    };
-    load_tokens();
+    Operands next;
+    next.fetch(s, pipe, warpgroup, gathered);
 #pragma unroll 1
     for (u32 left = k_blocks; left--;) {
-      const u32 stage = pipe.stage, weights = wgmma_descriptor(pipe.weights(s, 0));
-      wgmma_fp8(partial, tokens, weights);
-      const StageScales& scales = s.scales[stage];
-      float factors[2][2];
-#pragma unroll
-      for (u32 i = 0; i < 4; ++i)
-        factors[i / 2][i % 2] = scales.weights[i / 2] * scales.rows[token(i % 2)];
+      const u32 stage = pipe.stage;
+      const Operands now = next;
+      wgmma_fp8(partial, now.tokens, now.weights);
       wgmma_wait_all();
-      promote(acc[0], partial, factors[0]);
+      promote(acc[0], partial, now.factors[0]);
 
-      wgmma_fp8(partial, tokens, weights + 128 * 128 / 16);
+      wgmma_fp8(partial, now.tokens, now.weights + BLOCK_STEP);
       pipe.advance();
+      if (left) next.fetch(s, pipe, warpgroup, gathered);
       wgmma_wait_all();
       release_stage(s, stage);
-      if (left) load_tokens();
-      promote(acc[1], partial, factors[1]);
+      promote(acc[1], partial, now.factors[1]);
     }
   }
 
@@ -160,6 +169,50 @@ class Consumer {
 
   // Only in the tiling for few rows, so that the main loop for many keeps its code.
   static DEVICE bool is_decode(u32 rows) { return BOX_M == 16 && rows <= 16; }
+
+  DEVICE void short_mainloop(SharedStorage& s, PipelineState& pipe, u32 k_blocks, bool gathered) {
+    AccumulatorN128 partial;
+    Operands next;
+    next.fetch(s, pipe, 0, gathered);
+#pragma unroll 1
+    for (u32 left = k_blocks; left--;) {
+      const u32 stage = pipe.stage;
+      wgmma_fp8(partial, next.tokens, next.weights + warpgroup * BLOCK_STEP);
+      const float factors[2] = {warpgroup ? next.factors[1][0] : next.factors[0][0],
+                                warpgroup ? next.factors[1][1] : next.factors[0][1]};
+      pipe.advance();
+      wgmma_wait_all();
+      release_stage(s, stage);
+      promote(acc[0], partial, factors);
+      if (left) next.fetch(s, pipe, 0, gathered);
+    }
+    hand_over();
+  }
+
+  // The second warpgroup's block goes to the first, which stores both as for any tile.
+  // Swapping neighbours puts each total in the other register bank than its partial sum. The FFMAs
+  // then take fewer register reads from the other warpgroup's wgmma.
+  DEVICE void hand_over() {
+    constexpr u32 VECTORS = STAGING_BYTES / 128 / 16;  // of each thread, at a time
+    float4* own = reinterpret_cast<float4*>(staging) + threadIdx.x % 128;
+#pragma unroll
+    for (u32 first = 0; first < 16; first += VECTORS) {
+      first_warpgroups_sync<CONSUMERS>();
+#pragma unroll
+      for (u32 i = 0; i < VECTORS; ++i) {
+        const float* four = acc[0] + 4 * (first + i);
+        if (warpgroup) own[128 * i] = {four[1], four[0], four[3], four[2]};
+      }
+      first_warpgroups_sync<CONSUMERS>();
+#pragma unroll
+      for (u32 i = 0; i < VECTORS; ++i) {
+        const float4 v = own[128 * i];
+        float* four = acc[1] + 4 * (first + i);
+        four[1] = v.x, four[0] = v.y, four[3] = v.z, four[2] = v.w;
+      }
+    }
+    first_warpgroups_sync<CONSUMERS>();
+  }
 
   // The warpgroup's block is two slices of 64 weight rows. They end in acc[0][8 slice + i].
   DEVICE void decode_mainloop(SharedStorage& s, PipelineState& pipe, u32 k_blocks, bool gathered) {
@@ -230,18 +283,15 @@ class Consumer {
   static DEVICE void promote(AccumulatorN128& total, AccumulatorN128& partial,
                              const float (&factors)[2]) {
     fence_accumulator(partial);
+    // A token at a time, so that the factor stays in the operand reuse cache: see `hand_over`.
 #pragma unroll
-    for (u32 i = 0; i < 64; ++i) total[i] += partial[i] * factors[i / 2 % 2];
-    fence_accumulator(total);
-  }
-
-  static DEVICE void skip(SharedStorage& s, PipelineState& pipe, u32 k_blocks) {
-#pragma unroll 1
-    for (u32 k_block = 0; k_block < k_blocks; ++k_block, pipe.advance()) {
-      s.full[pipe.stage].wait(pipe.parity);
-      __syncwarp();
-      release_stage(s, pipe.stage);
+    for (u32 j = 0; j < 64; ++j) {
+      const u32 i = j % 32 / 2 * 4 + j / 32 * 2 + j % 2;
+      asm volatile("fma.rn.f32 %0, %1, %2, %0;"
+                   : "+f"(total[i])
+                   : "f"(partial[i]), "f"(factors[j / 32]));
     }
+    fence_accumulator(total);
   }
 
   template <class G, u32 N, class ChannelOf>

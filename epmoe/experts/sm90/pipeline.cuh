@@ -25,7 +25,8 @@ struct Params {
   u32* counters;
   float4* partials;  // split-K's fp32 accumulators
   u32 experts, capacity, max_m_blocks, group_m;
-  u32 lead;  // with GATHERED; see scheduler.cuh
+  u32 lead;            // with GATHERED; see scheduler.cuh
+  u32 one_block_each;  // with GATHERED: every expert is likely to get just one M block
 };
 
 enum SchedulerWord { NEXT_TILE, ENDED_CTAS };

@@ -80,8 +80,55 @@ DEVICE void schedule_tiles(SharedStorage& s, const Params& p, Counts counts, u32
   }
 }
 
+// Calls `use(coordinates...)` for one atom of weights, in the form that `weights_map` in
+// tensor_maps.py gives them.
+template <class Use>
+DEVICE void with_weight_box(bool in_gemm2, u32 expert, u32 n_block, u32 k, Use use) {
+  if (!Gemm1::GATED || in_gemm2) {
+    use(k, n_block * BLOCK_N, expert);
+  } else if constexpr (2 * GATE_ROWS == BLOCK_N) {
+    use(k, n_block * GATE_ROWS, 2 * expert);
+  } else {
+    use(k, 0, 0, n_block * BLOCK_N / (2 * GATE_ROWS), expert);
+  }
+}
+
+struct LoadBox {
+  const TensorMap& map;
+  u32 target;
+  MBarrier& full;
+  u64 policy;
+
+  template <class... Coordinates> DEVICE void operator()(Coordinates... at) const {
+    tma_load(target, map, full, at..., policy);
+  }
+};
+
+struct PrefetchBox {
+  const TensorMap& map;
+
+  template <class... Coordinates> DEVICE void operator()(Coordinates... at) const {
+    tma_prefetch(map, at...);
+  }
+};
+
+DEVICE void prefetch_gate_up(const TensorMap& map, u32 expert, u32 n_block, u32 k_block) {
+#pragma unroll
+  for (u32 atom = 0; atom < K_ATOMS; ++atom) {
+    const u32 k = k_coordinate<WEIGHT_ATOM_BYTES>(k_block, atom);
+    with_weight_box(false, expert, n_block, k, PrefetchBox{map});
+  }
+}
+
+// While the first rows cross the link, so many K blocks of the first tiles' weights come into L2.
+// More delay the rows, and short tiles gain nothing.
+constexpr u32 HEAD_START = 3;
+DEVICE bool has_head_start(const Params& p) {
+  return GATHERED && Gemm1::K_BLOCKS >= 32 && Gemm1::SPLITS == 1 && p.one_block_each;
+}
+
 // By one lane. Weights wait for nothing but a free stage, so they stream across both GEMMs.
-DEVICE void load_weights(SharedStorage& s, const TensorMap& gate_up, const TensorMap& down) {
+DEVICE void load_weights(SharedStorage& s, const TensorMaps& maps, const Params& p) {
   Tile tile = nth_tile(s, 0);
   PipelineState pipe(tile);
   for (u32 n = 1; tile.rows; tile = nth_tile(s, n++)) {
@@ -93,21 +140,17 @@ DEVICE void load_weights(SharedStorage& s, const TensorMap& gate_up, const Tenso
       s.empty[pipe.stage].wait(pipe.parity ^ 1);
       MBarrier& full = s.full[pipe.stage];
       full.arrive_expect_tx(K_ATOMS * BLOCK_N * WEIGHT_ATOM_BYTES);
+      const TensorMap& map = tile.in_gemm2 ? maps.down : maps.gate_up;
 #pragma unroll
       for (u32 atom = 0; atom < K_ATOMS; ++atom) {
         const u32 k = k_coordinate<WEIGHT_ATOM_BYTES>(k_block, atom);
-        const u32 target = pipe.weights(s, atom);
-        // The three forms of `weights_map` in tensor_maps.py.
-        if (!Gemm1::GATED || tile.in_gemm2) {
-          const TensorMap& map = tile.in_gemm2 ? down : gate_up;
-          tma_load(target, map, full, k, n_block * BLOCK_N, tile.expert, policy);
-        } else if constexpr (2 * GATE_ROWS == BLOCK_N) {
-          tma_load(target, gate_up, full, k, n_block * GATE_ROWS, 2 * tile.expert, policy);
-        } else {
-          const u32 group = n_block * BLOCK_N / (2 * GATE_ROWS);
-          tma_load(target, gate_up, full, k, 0, 0, group, tile.expert, policy);
-        }
+        const LoadBox load = {map, pipe.weights(s, atom), full, policy};
+        with_weight_box(tile.in_gemm2, tile.expert, n_block, k, load);
       }
+      // Or HBM would idle while the head start is read from L2.
+      const u32 ahead = k_block + HEAD_START;
+      if (has_head_start(p) && n == 1 && !tile.in_gemm2 && ahead < tile.k_end)
+        prefetch_gate_up(map, tile.expert, n_block, ahead);
       if (k_block == claim_at) s.tile_wanted.arrive();
     }
   }

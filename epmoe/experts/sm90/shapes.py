@@ -54,9 +54,10 @@ LARGE = Tiling(
     prefetch_bytes=0,
 )
 # Where tokens are wgmma's A operand, each consumer takes 64 of them. With many rows, tiles are
-# cut at multiples of 64, so that few leave a consumer half idle.
+# cut at multiples of 64, so that few leave a consumer half idle, and without multicast L2 is the
+# bound.
 SMALL_TOKENS_A = SMALL._replace(block_n=256, consumers=2, k_atoms=1)
-LARGE_TOKENS_A = SMALL_TOKENS_A._replace(box_m=64)
+LARGE_TOKENS_A = SMALL_TOKENS_A._replace(box_m=64, cluster=2)
 
 
 class Shape(NamedTuple):

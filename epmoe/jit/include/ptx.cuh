@@ -84,6 +84,20 @@ DEVICE u32 ld_relaxed_gpu(const u32* counter) {
   return value;
 }
 
+// Each 32-bit word is atomic on its own.
+DEVICE uint4 ld_relaxed_gpu(const uint4* address) {
+  uint4 v;
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(address)
+               : "memory");
+  return v;
+}
+
+DEVICE void st_relaxed_gpu(u32* address, u32 value) {
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
+}
+
 // Not atomicAdd: the compiler aggregates that across the warp, with a shuffle that stalls until the
 // result is back.
 DEVICE u32 atom_relaxed_gpu_inc(u32* counter) {
@@ -130,16 +144,6 @@ DEVICE uint4 ld_shared_v4(u32 address) {
   return v;
 }
 
-// Four matrices of 8 rows of 16 bytes. Lane i gives the address of row i % 8 of matrix i / 8.
-DEVICE uint4 ldmatrix(u32 address) {
-  uint4 v;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "r"(address)
-               : "memory");
-  return v;
-}
-
 // Copies only if `enabled`, and writes zeros unless `in_bounds`. The predicate is inside the asm:
 // after a C++ branch, ptxas puts three dummy shared loads before the copy.
 DEVICE void cp_async_16(u32 target, const void* source, bool enabled, bool in_bounds) {
@@ -167,6 +171,13 @@ DEVICE u32 pack_fp16x2(float low, float high) {
   u32 packed;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
   return packed;
+}
+
+// Saturates. From sm_89 on.
+DEVICE u16 pack_e4m3x2(float low, float high) {
+  u16 codes;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+  return codes;
 }
 
 DEVICE float fp16_to_float(u16 bits) {

@@ -26,9 +26,7 @@ template <class T, int GROUP> DEVICE float group_peak(uint4 vector) {
 // Rounds to nearest even, and saturates.
 DEVICE u32 to_e4m3(float value) {
 #if __CUDA_ARCH__ >= 890
-  u16 code;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(code) : "f"(0.f), "f"(value));
-  return code;
+  return pack_e4m3x2(value, 0.f);
 #else
   if (value != value) return 0x7f;
   const float magnitude = fminf(fabsf(value), 448.f);

@@ -17,7 +17,7 @@ from epmoe.experts.sm90.shapes import CACHED_RUNS, SMALL, SORTED_PAIRS, Shape
 from epmoe.formats import BLOCK_FP8
 from epmoe.jit.structs import Struct
 from epmoe.labels import labelled
-from epmoe.layer.fused_sm90.one_token import COUNTER_WORDS, OneToken, tiled_for_one_token
+from epmoe.layer.fused_sm90.one_token import OneToken, first_state, tiled_for_one_token
 from epmoe.layer.fused_sm90.round import FusedRound
 from epmoe.layer.fused_sm90.tilings import gathering, token_ranges
 from epmoe.layer.parts import Experts, SharedExperts
@@ -70,7 +70,8 @@ class LocalRound(FusedRound):
 
         self._count, self._most_tokens = count, token_ranges(shape_for, 1, config.max_tokens)
         words = [counter_words(s, count, t * config.top_k) for s, t in self._most_tokens.items()]
-        self._counters, self._token_counters = self._zeros(max(words)), self._zeros(COUNTER_WORDS)
+        self._counters = self._zeros(max(words))
+        self._token_state = first_state(config.top_k, experts._weights.sizes[2], self._device)
         # All that any batch needs is compiled now, and never while serving.
         _kernels(tuple(self._most_tokens), config.top_k, count, self._device)
         Grouping.load(count, self._device)
@@ -92,8 +93,8 @@ class LocalRound(FusedRound):
             4 * tokens * scales_per_row(config),
         )
         self._selects = tokens == 1 and self._one_token is not None
-        if self._selects and self._one_token:
-            return self._lay_out(self._one_token.scratch_bytes, 0, 0, *x_in_fp8)
+        if self._selects:
+            return self._lay_out(0, 0, 0, *x_in_fp8)
         shape = next(shape for shape, most in self._most_tokens.items() if tokens <= most)
         if shape not in self._launches:
             kernels = _kernels(tuple(self._most_tokens), config.top_k, self._count, self._device)
@@ -140,8 +141,7 @@ class LocalRound(FusedRound):
         call = port.set_output(out.data_ptr(), shared_rows, gates)
         if one_token:
             logits = self._router.logits if self._router and routing is NO_ROUTING else 0
-            counters = self._token_counters
-            return one_token.fused_experts(x, logits, pairs, call, counters, scratch, stream)
+            return one_token.fused_experts(x, logits, pairs, call, self._token_state, stream)
         rows = self._gemms.launch.args.rows
         rows.x, rows.scales = quantized or (x.data_ptr(), 0)
         if self._groups:

@@ -2,10 +2,14 @@
 //
 //   warps    do
 //   0 .. 7   stream weights and multiply (one_token.cuh); bring x and the intermediate rows in
-//   8        claims chunks of GEMM 1, publishes them and waits for all; sums the pairs' results
+//   8        claims chunks of GEMM 1, and sums the pairs' results
 //
 // A CTA computes a few channels of GEMM 2 for all pairs, so it can sum them itself. It waits for
 // GEMM 1 only when every chunk is claimed, so the launch ends however few CTAs are resident.
+//
+// The intermediate values are their own flags: a reader polls them until none is UNWRITTEN, which
+// saves a release, an atomic and an acquire. Launches take two sets in turn, and each resets the
+// other set for the next.
 //
 // Its other constants are those of experts/sm90/constants.cuh, routing/selection.cuh and the port.
 #include "exchange/local/sum_port.cuh"
@@ -15,18 +19,18 @@
 #include "quantize.cuh"
 #include "routing/selection.cuh"
 
-// Each goes through 2 * CTAS steps and wraps to zero. CLAIMS counts the chunks and then each CTA's
-// one refusal. FINISHED counts the finished chunks and then the CTAs that have seen them all.
-enum Counter { CLAIMS = 0, FINISHED = SCHEDULER_WORDS };
+// A NaN that neither arithmetic nor a conversion gives, in fp32 or as two 16-bit values.
+constexpr u32 UNWRITTEN = ~0u;
+constexpr u32 SET_VECTORS = TOP_K * INTERMEDIATE / (SCALED ? 4 : 8);
 
-DEVICE u32 step(const OneToken& p, Counter counter) {
-  return atomicInc(p.counters + counter, 2 * CTAS - 1);
-}
+// A launch makes 2 * CTAS claims: the chunks, and then each CTA's one refusal. The counter wraps
+// after two launches, and so also tells the set.
+DEVICE u32 claim(const OneToken& p) { return atomicInc(p.claims, 4 * CTAS - 1); }
 
 // By one lane. The next launch may claim before it waits for this one, so it may start only now.
 DEVICE void claim_more_chunks(SharedStorage& s, const OneToken& p) {
   u32 count = 0;
-  for (u32 chunk = s.chunks[0]; chunk < CTAS; chunk = step(p, CLAIMS)) {
+  for (u32 chunk = s.chunks[0]; chunk < CTAS; chunk = claim(p) % (2 * CTAS)) {
     if (count++) s.chunks[count - 1] = chunk;
   }
   s.chunk_count = count;
@@ -37,10 +41,10 @@ DEVICE void claim_more_chunks(SharedStorage& s, const OneToken& p) {
 // As __syncthreads(), which C++ allows only where all warps run the same code.
 DEVICE void cta_barrier() { asm volatile("bar.sync 0;" ::: "memory"); }
 
-// By one lane, between two barriers that extend its release and its acquire to the CTA.
-DEVICE void meet_after_gemm1(SharedStorage& s, const OneToken& p) {
-  red_release_gpu_add(p.counters + FINISHED, s.chunk_count);
-  spin_until([&] { return ld_acquire_gpu(p.counters + FINISHED) >= CTAS; });
+// By one warp of each CTA.
+DEVICE void reset_other_set(SharedStorage& s, const OneToken& p) {
+  for (u32 i = 32 * blockIdx.x + lane_id(); i < SET_VECTORS; i += 32 * CTAS)
+    p.intermediate[!s.set * SET_VECTORS + i] = {UNWRITTEN, UNWRITTEN, UNWRITTEN, UNWRITTEN};
 }
 
 // x goes through registers, so that its loads are in flight before the weights'.
@@ -79,35 +83,51 @@ template <class G> DEVICE float with_bias(const OneToken& p, float product, u32 
   return product + to_float((G::SECOND ? p.down_bias : p.gate_up_bias)[first_row + lane_id() / 4]);
 }
 
-DEVICE void store_intermediate(const OneToken& p, const Groups& groups, u32 h, float value) {
+// By a whole warp. Lane 4 i has channel i, and 16-bit channels go two to a word.
+DEVICE void store_intermediate(u32* set, const Groups& groups, u32 h, float value) {
   const u32 at = groups.pair[h] * INTERMEDIATE + groups.channel[h] + lane_id() / 4;
   if constexpr (SCALED) {
-    reinterpret_cast<float*>(p.intermediate)[at] = value;
+    if (lane_id() % 4 == 0) st_relaxed_gpu(set + at, __float_as_uint(value));
   } else {
-    reinterpret_cast<Value*>(p.intermediate)[at] = from_float<Value>(value);
+    const u32 both = pack_pair<Value>(value, __shfl_down_sync(ALL_LANES, value, 4));
+    if (lane_id() % 8 == 0) st_relaxed_gpu(set + at / 2, both);
   }
 }
 
-DEVICE void finish_gemm1(const OneToken& p, const Groups& groups, float2 products) {
+DEVICE void finish_gemm1(SharedStorage& s, const OneToken& p, const Groups& groups,
+                         float2 products) {
+  u32* set = reinterpret_cast<u32*>(p.intermediate + s.set * SET_VECTORS);
   const float first = with_bias<Gemm1>(p, products.x, groups.row[0]);
   const float second = with_bias<Gemm1>(p, products.y, groups.row[1]);
-  store_intermediate(p, groups, 0, Gemm1::GATED ? activate(first, second) : squared_relu(first));
-  if (!Gemm1::GATED) store_intermediate(p, groups, 1, squared_relu(second));
+  store_intermediate(set, groups, 0, Gemm1::GATED ? activate(first, second) : squared_relu(first));
+  if (!Gemm1::GATED) store_intermediate(set, groups, 1, squared_relu(second));
 }
+
+DEVICE bool is_written(uint4 v) { return max(max(v.x, v.y), max(v.z, v.w)) != UNWRITTEN; }
 
 // Every CTA takes all the rows, 8 values to a thread. No CTA of GEMM 1 had the 128 values that
 // share a scale in FP8, so they are quantised here.
 DEVICE void load_intermediate(SharedStorage& s, const OneToken& p, u32 pairs) {
   constexpr u32 PER_ROW = INTERMEDIATE / 8, LOADS = SCALED ? 2 : 1, BATCH = 4;
+  const uint4* set = p.intermediate + s.set * SET_VECTORS;
 #pragma unroll 1
   for (u32 first = 0; first < pairs * PER_ROW; first += BATCH * MATH_THREADS) {
     uint4 loaded[BATCH][LOADS] = {};
+    const auto item_of = [&](u32 i) { return first + i / LOADS * MATH_THREADS + threadIdx.x; };
 #pragma unroll
-    for (u32 i = 0; i < BATCH * LOADS; ++i) {
-      const u32 item = first + i / LOADS * MATH_THREADS + threadIdx.x;
-      if (item < pairs * PER_ROW)
-        loaded[i / LOADS][i % LOADS] = __ldcg(p.intermediate + LOADS * item + i % LOADS);
-    }
+    for (u32 i = 0; i < BATCH * LOADS; ++i)
+      if (item_of(i) < pairs * PER_ROW) loaded[i / LOADS][i % LOADS].x = UNWRITTEN;
+    spin_until([&] {
+#pragma unroll
+      for (u32 i = 0; i < BATCH * LOADS; ++i) {
+        uint4& vector = loaded[i / LOADS][i % LOADS];
+        if (!is_written(vector)) vector = ld_relaxed_gpu(set + LOADS * item_of(i) + i % LOADS);
+      }
+      bool complete = true;
+#pragma unroll
+      for (u32 i = 0; i < BATCH * LOADS; ++i) complete &= is_written(loaded[i / LOADS][i % LOADS]);
+      return __all_sync(ALL_LANES, complete);
+    });
 #pragma unroll
     for (u32 i = 0; i < BATCH && i * MATH_THREADS < TOP_K * PER_ROW; ++i) {
       const u32 item = first + i * MATH_THREADS + threadIdx.x, pair = item / PER_ROW;
@@ -135,19 +155,17 @@ DEVICE void finish_gemm2(SharedStorage& s, const OneToken& p, const Groups& grou
   results[lane_id() / 4] = from_float<Value>(with_bias<Gemm2>(p, product, groups.row[h]));
 }
 
-// By the math warps. They pass the CTA's barrier twice between the GEMMs, and once after them.
+// By the math warps, which end at the CTA's barrier.
 DEVICE void run_gemms(SharedStorage& s, const OneToken& p, const Schedule& schedule,
                       WeightStream& stream) {
   for (Position at;; ++at.tile) {
     const bool exists = schedule.settle(at);
     const Groups groups = schedule.groups(at);
-    const bool starts_gemm2 = at.in_gemm2 && at.tile == 0;
-    if (starts_gemm2) cta_barrier();
     GroupScales scales;
     scales.load(p, at, groups, 0);
-    if (starts_gemm2) {
+    if (at.in_gemm2 && at.tile == 0) {
+      first_warpgroups_sync<CONSUMERS>();  // x is no longer needed
       stream.fill(true);
-      cta_barrier();
       load_intermediate(s, p, schedule.pairs);
       show_operand_to_wgmma();
     }
@@ -156,8 +174,8 @@ DEVICE void run_gemms(SharedStorage& s, const OneToken& p, const Schedule& sched
     if (at.in_gemm2) {
       if (stream.holds(at, groups, 0)) finish_gemm2(s, p, groups, 0, products.x);
       if (stream.holds(at, groups, 1)) finish_gemm2(s, p, groups, 1, products.y);
-    } else if (stream.holds(at, groups, 0)) {
-      finish_gemm1(p, groups, products);
+    } else if (groups.row[0] != Groups::NONE) {
+      finish_gemm1(s, p, groups, products);
     }
     __syncwarp();
   }
@@ -187,7 +205,11 @@ extern "C" __global__ void __launch_bounds__(MATH_THREADS + 32, 1)
     init_all(s.full[warp], 1);
     if (warp < 2) prefetch_tensormap(warp ? maps.down : maps.gate_up);
   }
-  if (leads) s.listed.init(1), s.chunks[0] = step(p, CLAIMS);
+  if (leads) {
+    s.listed.init(1);
+    const u32 first = claim(p);
+    s.chunks[0] = first % (2 * CTAS), s.set = first / (2 * CTAS);
+  }
   pdl_wait();
 
   // Every warp routes for itself, which is quicker than passing the result on.
@@ -223,10 +245,7 @@ extern "C" __global__ void __launch_bounds__(MATH_THREADS + 32, 1)
   }
   if (blockIdx.x == 0) call.account(pairs.id(choice), choice.on, local_expert >= 0, 0);
   const bool token_is_on = __any_sync(ALL_LANES, choice.on);
-  __syncwarp(), cta_barrier();
-  if (leads) meet_after_gemm1(s, p);
-  __syncwarp(), cta_barrier();
-  if (leads) step(p, FINISHED);
+  reset_other_set(s, p);
   __syncwarp();
   const PairWeights weights(schedule, weight);
   cta_barrier();

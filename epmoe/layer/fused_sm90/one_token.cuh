@@ -42,8 +42,8 @@ struct OneToken {
   const float* down_scales;
   const void* logits;  // if null, the caller has routed
   const void* router_bias;
-  uint4* intermediate;  // [pair, I], in fp32 if it has yet to be quantised
-  u32* counters;        // a launch finds them at zero, and leaves them so
+  uint4* intermediate;  // two sets of [pair, I], in fp32 if it has yet to be quantised
+  u32* claims;          // zero before the first launch
   float router_scale;
 };
 
@@ -56,6 +56,7 @@ struct SharedStorage {
   MBarrier listed;  // `chunks` is complete
   float operand_scales[!SCALED ? 1 : ATOMS<Gemm1> + TOP_K * ATOMS<Gemm2> + K_ATOMS];
   u32 chunks[CTAS], chunk_count;  // of GEMM 1, that this CTA has claimed
+  u32 set;                        // of `intermediate`
 };
 static_assert(sizeof(SharedStorage) <= SMEM_BYTES);
 

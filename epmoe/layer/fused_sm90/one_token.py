@@ -22,7 +22,14 @@ _Maps = jit.declared_struct(_PATH.with_suffix(".cuh"), "WeightMaps")
 _Params = jit.declared_struct(_PATH.with_suffix(".cuh"), "OneToken")
 _THREADS = 9 * 32
 _TILING = SMALL._replace(block_m=16, consumers=2, k_atoms=2, max_stages=4)
-COUNTER_WORDS = 2 * SCHEDULER_WORDS
+
+
+def first_state(top_k: int, intermediate: int, device: torch.device) -> Tensor:
+    """What lasts from launch to launch: the counter of claims, then the two sets, unwritten."""
+    words = SCHEDULER_WORDS + 2 * top_k * intermediate
+    state = torch.full((words,), -1, dtype=torch.int32, device=device)
+    state[:SCHEDULER_WORDS].zero_()
+    return state
 
 
 def _smem_bytes(shape: Shape, top_k: int, stages: int) -> int:
@@ -89,21 +96,13 @@ class OneToken:
         self._params = self._launch.args.p
         if router is not None:
             self._params.router_bias, self._params.router_scale = router.bias_and_scale
-        self.scratch_bytes = 4 * config.top_k * shape.intermediate
 
     @labelled
     def fused_experts(
-        self,
-        x: Tensor,
-        logits: int,
-        pairs: Struct,
-        call: Struct,
-        counters: Tensor,
-        scratch: int,
-        stream: int,
+        self, x: Tensor, logits: int, pairs: Struct, call: Struct, state: Tensor, stream: int
     ) -> None:
-        """With `logits`, the kernel routes. `counters` are COUNTER_WORDS zeros."""
-        params, args = self._params, self._launch.args
-        params.x, params.logits, params.intermediate = x.data_ptr(), logits, scratch
-        params.counters, args.pairs, args.call = counters.data_ptr(), pairs, call
+        """With `logits`, the kernel routes. `state` began as `first_state`."""
+        params, args, start = self._params, self._launch.args, state.data_ptr()
+        params.claims, params.intermediate = start, start + 4 * SCHEDULER_WORDS
+        params.x, params.logits, args.pairs, args.call = x.data_ptr(), logits, pairs, call
         self._launch(stream)

@@ -28,8 +28,6 @@ def fusion_obstacle(exchange: Exchange, experts: Experts) -> str | None:
     if kernel_family(exchange.device, dtype) != "hopper":
         found = f"{dtype} on {jit.architecture(exchange.device)}"
         return f"bf16, fp16 or FP8 experts on a Hopper GPU, got {found}"
-    if config.combine != "exact":
-        return f"combine='exact', got {config.combine!r}"
     if config.quantize != (wanted := experts._weights.format.quantize):
         return f"quantize={wanted!r} for {dtype} experts, got {config.quantize!r}"
     return None

@@ -9,6 +9,7 @@ from epmoe.experts.sm90.shapes import LARGE, LARGE_TOKENS_A, SMALL, SMALL_TOKENS
 FEW_ROWS = SMALL._replace(block_m=64, block_n=128, consumers=2, lookahead=3)
 SOME_ROWS = FEW_ROWS._replace(block_m=128, box_m=32)
 MANY_ROWS = LARGE._replace(cluster=1)
+MANY_TOKENS_A = LARGE_TOKENS_A._replace(cluster=1)
 # Gathers each row half as often. A tile takes twice as long, so each SM must have many.
 WIDE = SOME_ROWS._replace(block_n=256, consumers=4, k_atoms=1)
 # 192 accumulator registers a thread, the most that fit, and so the fewest bytes loaded for each
@@ -20,7 +21,7 @@ def gathering(staged: Shape, mean_rows: float, experts_per_sm: float) -> Shape:
     """A shape that sums in the order of `staged`, and so gives its bits."""
     wide_tiles_per_sm = experts_per_sm * staged._replace(tiling=WIDE).n_blocks()[0]
     if staged.format.mainloop.tokens_are_a:
-        tiling = SMALL_TOKENS_A if mean_rows <= 100 else LARGE_TOKENS_A
+        tiling = SMALL_TOKENS_A if mean_rows <= 100 else MANY_TOKENS_A
     elif staged.splits != (1, 1):
         tiling = staged.tiling
     elif mean_rows <= 16:

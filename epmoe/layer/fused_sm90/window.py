@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from epmoe import jit
-from epmoe.config import MoEConfig
+from epmoe.config import MoEConfig, pairs_per_token
 from epmoe.exchange import Exchange
 from epmoe.exchange.port import (
     CommContext,
@@ -22,7 +22,7 @@ from epmoe.exchange.port import (
     skip_experts,
     timeout_of,
 )
-from epmoe.experts.sm90.launch import STRUCTS, GroupedGemms, counter_words
+from epmoe.experts.sm90.launch import STRUCTS, GroupedGemms, aligned, counter_words
 from epmoe.experts.sm90.shapes import SMALL, Shape
 from epmoe.formats import BLOCK_FP8
 from epmoe.labels import labelled
@@ -53,7 +53,7 @@ def example_sources(arch: str) -> list[jit.KernelSource]:
         (large, 8, gathering(shape, 1024, 2)),
         (large, 8, gathering(shape, 32, 2)),
         (replace(large, quantize="fp8"), 2, gathering(shape._replace(format=BLOCK_FP8), 8, 1)),
-        (small, 3, gathering(narrow, 1, 1)),
+        (replace(small, combine="reduced"), 3, gathering(narrow, 1, 1)),
         (small, 3, gathering(narrow._replace(splits=(2, 1)), 1, 1)),
     ]
     return [_source(*variant, variant[0] is small) for variant in variants]
@@ -87,14 +87,18 @@ class WindowRound(FusedRound):
         # Dispatch quantises the rows anyway, so shared experts that want them so take its copy.
         wanted = None if shared is None else shared._weights.format.quantize
         self._keeps_own = wanted is not None and wanted == config.quantize
+        # For a reduced combine the results stay here, at the start of the scratch memory.
+        pairs = config.max_tokens * world * pairs_per_token(config)
+        stay = bool(count) and config.combine == "reduced"
+        self._result_bytes = aligned(stay * pairs * config.hidden * config.dtype.itemsize)
         if not count:
             return
         staged, sms = self._staged_shape(experts, self._capacity), jit.sm_count(self._device)
 
+        self._rows_per_token = world * config.top_k / config.num_experts  # of an expert
+
         def shape_for(tokens: int) -> Shape:
-            return gathering(
-                staged, tokens * world * config.top_k / config.num_experts, count / sms
-            )
+            return gathering(staged, tokens * self._rows_per_token, count / sms)
 
         self._most_tokens = token_ranges(shape_for, 1, config.max_tokens)
         words = (counter_words(shape, count, self._capacity) for shape in self._most_tokens)
@@ -115,8 +119,12 @@ class WindowRound(FusedRound):
                 self._launches[shape] = GroupedGemms(kernel, shape, experts._weights)
         fitting = next(shape for shape, most in self._most_tokens.items() if tokens <= most)
         self._captured, self._eager = self._launches[fitting], self._launches[shapes[-1]]
+        for gemms in self._captured, self._eager:
+            # From 4 rows in the mean, 98% of the experts get one.
+            gemms.launch.args.p.one_block_each = 4 <= tokens * self._rows_per_token <= 56
         self._prepared_for = ()
-        return max(gemms.scratch_bytes(self._capacity) for gemms in (self._captured, self._eager))
+        needs = (gemms.scratch_bytes(self._capacity) for gemms in (self._captured, self._eager))
+        return self._result_bytes + max(needs)
 
     def _launch(
         self,
@@ -143,7 +151,8 @@ class WindowRound(FusedRound):
             skip_experts(exchange)
         if shared is not None and in_waves:
             shared_rows = self._run_shared(shared, x, own_rows)
-        port.sum(out.data_ptr(), tokens, shared_rows, gates, stream)
+        results = scratch if self._result_bytes else 0
+        port.sum(results, out.data_ptr(), tokens, shared_rows, gates, stream)
         end_round(exchange)
 
     @labelled
@@ -152,7 +161,8 @@ class WindowRound(FusedRound):
         if gemms is not self._captured and torch.cuda.is_current_stream_capturing():
             gemms = self._captured
         if (wanted := (gemms, in_waves, scratch, port.comm)) != self._prepared_for:
-            gemms.use_memory(self._capacity, self._counters.data_ptr(), scratch)
+            rest, gemms.launch.args.p.out = scratch + self._result_bytes, scratch
+            gemms.use_memory(self._capacity, self._counters.data_ptr(), rest)
             gemms.interleave(in_waves)  # so that the results cross the link all the while
             gemms.launch.args.comm, gemms.launch.args.beside_waves = port.comm, in_waves
             self._prepared_for = wanted

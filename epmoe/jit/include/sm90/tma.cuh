@@ -31,6 +31,18 @@ DEVICE void bulk_prefetch_l2(const void* start, u32 bytes, u64 policy) {
                "r"(bytes), "l"(policy));
 }
 
+// Of one box, into L2.
+#define TMA_PREFETCH(dimensions) "cp.async.bulk.prefetch.tensor." dimensions ".L2.global"
+
+DEVICE void tma_prefetch(const TensorMap& map, int a, int b, int c) {
+  asm volatile(TMA_PREFETCH("3d") " [%0, {%1, %2, %3}];" ::"l"(&map), "r"(a), "r"(b), "r"(c));
+}
+
+DEVICE void tma_prefetch(const TensorMap& map, int a, int b, int c, int d, int e) {
+  asm volatile(TMA_PREFETCH("5d") " [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), "r"(a), "r"(b),
+               "r"(c), "r"(d), "r"(e));
+}
+
 // Loads of one box. Coordinates go innermost first, and what is out of bounds reads as zero.
 #define TMA_LOAD(dimensions) \
   "cp.async.bulk.tensor." dimensions ".shared::cluster.global.mbarrier::complete_tx::bytes"

@@ -89,23 +89,18 @@ DEVICE void fence_accumulator(Accumulator& acc) { asm volatile("" : BOUND_256::"
 // acc[4j + 2h + c], token 16 (t / 32) + 8h + t % 32 / 4 and weight row 8j + 2 (t % 4) + c.
 using AccumulatorN128 = float[64];
 
-#define WGMMA_FP8(offset, tokens, scale_d)                                           \
-  "add.u32 low, %0, " offset "; mov.b64 weights, {low, %1};"                         \
-  "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" ACC_128 "}, {" tokens "}," \
-  "weights, " scale_d ", 1, 1;"
-#define WORDS(v) "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+#define WGMMA_FP8(offset, scale_d)                                                         \
+  "add.u32 a_low, %0, " offset "; add.u32 b_low, %1, " offset ";"                          \
+  "mov.b64 a, {a_low, %2}; mov.b64 b, {b_low, %2};"                                        \
+  "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" ACC_128 "}, a, b, " scale_d ", 1, 1;"
 
-// Issues and commits acc = tokens * weights^T over K = 128. The tokens are in registers, and
-// `weights` is the low word of a descriptor.
-DEVICE void wgmma_fp8(AccumulatorN128& acc, const uint4 (&tokens)[4], u32 weights) {
-  u32 high = wgmma_descriptor(0) >> 32, unused = 0;  // ACC_128 numbers its operands from %3
-  asm volatile("{.reg .b32 low; .reg .b64 weights; wgmma.fence.sync.aligned;"
-               WGMMA_FP8("0", "%67,%68,%69,%70", "0") WGMMA_FP8("2", "%71,%72,%73,%74", "1")
-               WGMMA_FP8("4", "%75,%76,%77,%78", "1") WGMMA_FP8("6", "%79,%80,%81,%82", "1")
+// Issues and commits acc = tokens * weights^T over K = 128. Both are the low words of descriptors.
+DEVICE void wgmma_fp8(AccumulatorN128& acc, u32 tokens, u32 weights) {
+  u32 high = wgmma_descriptor(0) >> 32;
+  asm volatile("{.reg .b32 a_low, b_low; .reg .b64 a, b; wgmma.fence.sync.aligned;"
+               WGMMA_FP8("0", "0") WGMMA_FP8("2", "1") WGMMA_FP8("4", "1") WGMMA_FP8("6", "1")
                "wgmma.commit_group.sync.aligned;}"
-               : "+r"(weights), "+r"(high), "+r"(unused), BOUND_128
-               : WORDS(tokens[0]), WORDS(tokens[1]), WORDS(tokens[2]), WORDS(tokens[3])
-               : "memory");
+               : "+r"(tokens), "+r"(weights), "+r"(high), BOUND_128::"memory");
 }
 
 DEVICE void fence_accumulator(AccumulatorN128& acc) { asm volatile("" : BOUND_128::"memory"); }
