@@ -29,13 +29,13 @@ def team(device):
     return Team(torch.empty(0, device=device).device)
 
 
-def test_the_standard_cells_have_targets_but_for_fp8_layers():
+def test_the_standard_cells_have_targets_but_for_fp8_layers_among_ranks():
     assert Counter(cell.stage for cell in STANDARD) == {
         **{"route": 9, "group": 7, "exchange_rank": 6, "exchange_expert": 6, "ffn": 9},
         **{"ffn_fp8": 9, "layer": 27, "host": 2, "host_layer": 4, "compile": 2, "growth": 3},
         **{"layer_link": 8, "serve": 10},
     }
-    untargeted = [c for c in STANDARD if (c.stage, c.variant) == ("layer", "fp8") and c.tokens > 1]
+    untargeted = [c for c in STANDARD if (c.stage, c.variant) == ("layer", "fp8") and c.ranks > 1]
     assert [cell for cell in STANDARD if not cell.target] == untargeted
     assert cell_table.select(STANDARD, cell_table.STAGES) == STANDARD
 
@@ -51,7 +51,7 @@ def test_selection_keeps_standard_cells_and_makes_others_without_a_target():
     assert chosen(["route"], replace(DEFAULT, top_k=4), [8]) == [("default", 8, 1, None)]
     assert chosen(["exchange_rank", "layer"], None, [8], [1]) == [
         ("qwen3_30b", 8, 1, 1.2),
-        ("qwen3_30b", 8, 1, None),
+        ("qwen3_30b", 8, 1, 1.0),
     ]
     assert chosen(["compile", "growth"], None, [8]) == []
 
@@ -204,8 +204,9 @@ class SendsOnce(Ours):
 @pytest.mark.parametrize("layout", ["rank", "expert"])
 @pytest.mark.parametrize("faulty", [LosesAPair, SendsOnce])
 def test_an_exchange_that_loses_or_repeats_data_fails_its_check(team, layout, faulty):
-    problem = ExchangeProblem(SMALL, 12, team)
+    problem = ExchangeProblem(SMALL, 12, team, capacity=40)
     with Ours(problem, layout, "reduced") as trip:
+        assert trip.exchange.config.max_tokens == 40
         problem.verify(trip)
     with faulty(problem, layout, "reduced") as trip, pytest.raises(WrongResult):
         problem.verify(trip)

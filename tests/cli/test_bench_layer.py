@@ -45,6 +45,7 @@ def test_the_check_sees_one_wrong_row_of_a_layer(team, fp8):
 
 def test_a_layer_that_keeps_an_old_result_is_not_timed(team):
     problem = LayerProblem(SMALL, 8, team)
+    assert problem.config.max_tokens == (8192 if team.on_gpu else 8)
     with Exchange(problem.config, device=team.device) as exchange:
         call = problem.ours(exchange)
         assert check_and_time(Entrant(call, 1000), problem, 3)[1] >= 1000

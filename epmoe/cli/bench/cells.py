@@ -52,6 +52,11 @@ class Cell:
         return self.stage == "serve" and self.tokens == PREFILL_TOKENS
 
 
+def server_capacity(tokens: int, on_gpu: bool) -> int:
+    """The tokens that an exchange is sized for. On the CPU, cells are scaled down."""
+    return max(tokens, SERVER_TOKENS) if on_gpu else tokens
+
+
 def _router(experts: int) -> Model:
     return Model(name=f"softmax_{experts}", num_experts=experts, top_k=8, hidden=0, intermediate=0)
 
@@ -65,20 +70,20 @@ def standard_cells(default: Model, deepseek: Model, qwen: Model) -> list[Cell]:
     cells += [Cell("group", model, tokens, target=1.5) for model, tokens in routers]
     shapes = ((default, 8), (deepseek, 128), (deepseek, 4096))
     for stage, targets in (
-        ("exchange_rank", (1.25, 1.25, 1.15)),
+        ("exchange_rank", (1.5, 1.25, 1.15)),
         ("exchange_expert", (2.0, 1.6, 1.4)),
     ):
         for (model, tokens), target in zip(shapes, targets, strict=True):
             cells += [Cell(stage, model, tokens, ranks, target=target) for ranks in (4, 8)]
     nine = [(model, tokens) for model in (default, deepseek, qwen) for tokens in (8, 128, 4096)]
     cells += [Cell("ffn", m, t, 8, target=1.15 if m is qwen and t <= 128 else 1.0) for m, t in nine]
-    cells += [Cell("ffn_fp8", m, t, 8, target=1.0 if t <= 128 else 0.9) for m, t in nine]
+    cells += [Cell("ffn_fp8", m, t, 8, target=1.0 if t <= 128 else 1.05) for m, t in nine]
     cells += [Cell("layer", qwen, 1, 1, variant, 1.0) for variant in ONE_TOKEN_US]
     cells += [Cell("layer", qwen, t, ranks, target=1.2) for ranks in (1, 4) for t in (8, 128)]
     cells += [
         Cell("layer", m, t, 8, target=1.2 if m is qwen and t <= 128 else 1.05) for m, t in nine
     ]
-    cells += [Cell("layer", qwen, tokens, 1, "fp8") for tokens in (8, 128, 4096)]
+    cells += [Cell("layer", qwen, tokens, 1, "fp8", 1.0) for tokens in (8, 128, 4096)]
     cells += [Cell("layer", model, tokens, 8, "fp8") for model, tokens in nine]
     linked = []
     for model, variant, floors in (

@@ -42,13 +42,15 @@ class Chain:
         self._workspace_bytes, self.setting = 0, ""
         if problem.team.size == 1:
             return
-        exchanged = ExchangeProblem(problem.model, problem.tokens, problem.team)
+        exchanged = ExchangeProblem(
+            problem.model, problem.tokens, problem.team, capacity=problem.config.max_tokens
+        )
         if not problem.team.on_gpu:
             self._trip, self.setting = AllGather(exchanged), "gloo_all_gather"
             return
         trip = FlashInfer(exchanged, tuned_threads(exchanged), mark_unused=True)
         self._trip = cleanup.enter_context(trip)
-        self._workspace_bytes, self.setting = trip.workspace_bytes, trip.setting
+        self._workspace_bytes, self.setting = trip.workspace_bytes(problem.tokens), trip.setting
 
     def entrant(self, experts: ChainExperts) -> Entrant:
         problem, trip = self._problem, self._trip

@@ -19,8 +19,8 @@ class Entrant:
     check: Callable[[], None] = lambda: None  # raises what went wrong on the device
 
 
-def check_and_time(entrant: Entrant, problem: LayerProblem, samples: int) -> tuple[Timing, int]:
-    """Its time, and the working memory of the rank that needs most.
+def check(entrant: Entrant, problem: LayerProblem) -> int:
+    """Returns the working memory of the rank that needs most.
 
     A call on other input comes first, so what cannot be filled with NaN holds wrong values.
     """
@@ -36,10 +36,15 @@ def check_and_time(entrant: Entrant, problem: LayerProblem, samples: int) -> tup
     team.barrier()
     entrant.check()
     problem.verify(out)
-    del out
+    return max(team.gather(entrant.held_bytes + usage.peak))
+
+
+def check_and_time(entrant: Entrant, problem: LayerProblem, samples: int) -> tuple[Timing, int]:
+    """Its time, and its working memory."""
+    team, memory = problem.team, check(entrant, problem)
     replay = Replay(entrant.call, problem.rotation, team)
     poison(replay.outputs[-1:])
     (timing,) = time_replays([replay], team, samples)
     entrant.check()  # an exchange that has timed out returns at once, and would look fast
     problem.verify(replay.outputs[-1])
-    return timing, max(team.gather(entrant.held_bytes + usage.peak))
+    return timing, memory

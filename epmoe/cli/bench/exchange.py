@@ -30,7 +30,7 @@ class Ours(RoundTrip):
     """`options` go to `Exchange`."""
 
     def __init__(self, problem: ExchangeProblem, layout: str, combine: str, **options: Any) -> None:
-        config = config_for(problem.model, problem.tokens, combine)
+        config = config_for(problem.model, problem.capacity, combine)
         self.exchange, self._layout = (
             Exchange(config, device=problem.team.device, **options),
             layout,

@@ -64,16 +64,19 @@ class FlashInfer(RoundTrip):
     def setting(self) -> str:
         return "threads: dispatch {}, combine {}".format(*self.threads)
 
+    def workspace_bytes(self, tokens: int) -> int:
+        ranks, model = self._problem.team.size, self._problem.model
+        payloads = ranks * tokens * (4 * model.hidden + 8 * model.top_k) + 256
+        return int(self._dispatcher.moe_a2a_get_aux_data_size(ranks, tokens)) + payloads
+
     def __enter__(self) -> Self:
-        team, model, tokens = self._problem.team, self._problem.model, self._problem.tokens
-        self._place = (tokens, team.index, team.size, model.top_k)
-        size = self._dispatcher.moe_a2a_get_aux_data_size(team.size, tokens)
-        size += team.size * tokens * (4 * model.hidden + 8 * model.top_k) + 256
-        self.workspace_bytes = size
+        problem, team = self._problem, self._problem.team
+        # Whatever the capacity, a round is told its real size, which packs its rows.
+        self._place = (problem.tokens, team.index, team.size, problem.model.top_k)
         with ExitStack() as cleanup:
-            self._workspace = map_workspace(size, team, cleanup)
+            self._workspace = map_workspace(self.workspace_bytes(problem.capacity), team, cleanup)
             self._about = self._dispatcher.moe_a2a_initialize(
-                self._workspace, team.index, team.size, tokens
+                self._workspace, team.index, team.size, problem.capacity
             )
             team.barrier()
             self._cleanup = cleanup.pop_all()

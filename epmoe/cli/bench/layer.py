@@ -1,18 +1,19 @@
 """The stage `layer`. The contenders take turns, as the largest cells have memory for only one."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from epmoe import Exchange, window_bytes
-from epmoe.cli.bench.cells import Cell
+from epmoe import Exchange, MoEConfig, window_bytes
+from epmoe.cli.bench.cells import MEMORY_TOKENS, Cell
 from epmoe.cli.bench.chain_experts import ChainExperts, Share, chain_settings
 from epmoe.cli.bench.chains import Chain
 from epmoe.cli.bench.contest import OURS, Contest
-from epmoe.cli.bench.entrant import Entrant, check_and_time
+from epmoe.cli.bench.entrant import Entrant, check, check_and_time
 from epmoe.cli.bench.flashinfer import build_library
 from epmoe.cli.bench.layer_problem import LayerProblem, local_experts
 from epmoe.cli.bench.mega_moe import MEGA_MOE, compile_mega_moe, mega_moe_entrant
@@ -47,17 +48,48 @@ def measure_layer(cell: Cell, contest: Contest, seed: int, **options: Any) -> No
         _time_chain(name, settings, problem, contest)
 
 
+def _compares_memory(problem: LayerProblem) -> bool:
+    """Among ranks it costs epmoe a second exchange, so only the cells with a limit do."""
+    return problem.team.on_gpu and (problem.team.size == 1 or problem.tokens >= MEMORY_TOKENS)
+
+
 def _enter(
-    contest: Contest, name: str, measured: tuple[Timing, int], setting: str | None = None
+    contest: Contest,
+    problem: LayerProblem,
+    name: str,
+    measured: tuple[Timing, int],
+    setting: str | None = None,
 ) -> None:
     timing, memory = measured
     contest.enter(name, timing, setting)
-    if not contest.team.on_gpu:
+    if not _compares_memory(problem):
         return
     if name in (OURS, OURS_STAGED):
         contest.outcome.facts["memory_bytes" if name == OURS else "staged_memory_bytes"] = memory
     else:
         contest.outcome.facts.setdefault("peers_memory_bytes", {})[name] = memory
+
+
+@contextmanager
+def _ours(
+    problem: LayerProblem, config: MoEConfig, options: dict[str, Any], layer_options: dict[str, Any]
+) -> Iterator[tuple[Entrant, str]]:
+    """epmoe's layer on a new exchange, and its setting."""
+    team = problem.team
+    with allocations(team) as opening:
+        exchange = Exchange(config, device=team.device, **options)
+    with exchange:
+        with allocations(team) as building:
+            layers = problem.layers(exchange, **layer_options)
+        # A world of one opens no window unless told to; its calls allocate their own scratch.
+        alone = team.size == 1 and options.get("transport", "auto") == "auto"
+        has_window = not alone and exchange.transport != "collective"
+        window = window_bytes(config, team.size) * has_window
+        # PyTorch's allocator has counted a window that came from it.
+        counted = exchange.transport != "nvshmem" and opening.kept >= window
+        held = opening.kept + building.kept + (0 if counted else window)
+        setting = f"{'fused' if layers[0].fused else 'staged'}, {exchange.transport}"
+        yield Entrant(problem.call(layers), held, check=exchange.check), setting
 
 
 def _time_ours(
@@ -67,28 +99,22 @@ def _time_ours(
     options: dict[str, Any],
     layer_options: dict[str, Any],
 ) -> None:
-    team = problem.team
-    with allocations(team) as opening:
-        exchange = Exchange(problem.config, device=team.device, **options)
-    with exchange:
-        with allocations(team) as building:
-            layers = problem.layers(exchange, **layer_options)
-        # A world of one opens no window unless told to; its calls allocate their own scratch.
-        alone = team.size == 1 and options.get("transport", "auto") == "auto"
-        has_window = not alone and exchange.transport != "collective"
-        window = window_bytes(problem.config, team.size) * has_window
-        # PyTorch's allocator has counted a window that came from it.
-        counted = exchange.transport != "nvshmem" and opening.kept >= window
-        held = opening.kept + building.kept + (0 if counted else window)
-        entrant = Entrant(problem.call(layers), held, check=exchange.check)
-        setting = f"{'fused' if layers[0].fused else 'staged'}, {exchange.transport}"
-        _enter(contest, name, check_and_time(entrant, problem, contest.samples), setting)
+    with _ours(problem, problem.config, options, layer_options) as (entrant, setting):
+        timing, memory = check_and_time(entrant, problem, contest.samples)
+    # The peers' memory is that for T tokens, so epmoe's must not be that for a server's 8192.
+    exact = replace(problem.config, max_tokens=problem.tokens)
+    if problem.team.size > 1 and _compares_memory(problem) and exact != problem.config:
+        del entrant
+        torch.cuda.empty_cache()
+        with _ours(problem, exact, options, layer_options) as (entrant, _):
+            memory = check(entrant, problem)
+    _enter(contest, problem, name, (timing, memory), setting)
 
 
 def _time_mega_moe(problem: LayerProblem, share: Share, contest: Contest) -> None:
     with ExitStack() as cleanup:
         entrant = mega_moe_entrant(problem, share, cleanup)
-        _enter(contest, MEGA_MOE, check_and_time(entrant, problem, contest.samples))
+        _enter(contest, problem, MEGA_MOE, check_and_time(entrant, problem, contest.samples))
 
 
 def _time_chain(name: str, settings: Settings, problem: LayerProblem, contest: Contest) -> None:
@@ -113,7 +139,8 @@ def _time_chain(name: str, settings: Settings, problem: LayerProblem, contest: C
         times = {s: found[0].median for s in settings if (found := attempt(s, _SEARCH_SAMPLES))}
         for setting in sorted(times, key=times.__getitem__):
             if measured := attempt(setting, contest.samples):
-                _enter(contest, name, measured, "; ".join(filter(None, (setting, chain.setting))))
+                both = "; ".join(filter(None, (setting, chain.setting)))
+                _enter(contest, problem, name, measured, both)
                 return
 
 

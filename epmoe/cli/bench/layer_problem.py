@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from epmoe import Exchange, Experts, MoELayer, Router, reference
+from epmoe.cli.bench.cells import server_capacity
 from epmoe.cli.bench.checking import require, require_close_rows
 from epmoe.cli.bench.near_ties import clearly_routed
 from epmoe.cli.bench.round_trip import config_for
@@ -21,7 +22,7 @@ from epmoe.quantization import dequantize, quantize
 
 _SKETCH = 64  # rows are compared along so many random directions, which Gloo can carry for all
 # Roundings give up to 0.015 in bf16 and 0.05 in FP8; a lost pair gives about 0.3.
-_TOLERANCE, _FP8_TOLERANCE = 0.03, 0.08
+TOLERANCE, FP8_TOLERANCE = 0.03, 0.08
 _BIAS_DEVIATION = 0.002  # a larger one would skew the routing
 _FEW_BYTES = 2e9  # a call that reads less ends within half a millisecond
 
@@ -42,7 +43,8 @@ class LayerProblem:
         self, model: Model, tokens: int, team: Team, seed: int = 0, fp8: bool = False
     ) -> None:
         self.model, self.tokens, self.team, self.fp8 = model, tokens, team, fp8
-        self.config = replace(config_for(model, tokens), quantize="fp8" if fp8 else None)
+        sized = config_for(model, server_capacity(tokens, team.on_gpu))
+        self.config = replace(sized, quantize="fp8" if fp8 else None)
         self.local = local_experts(model, team)
         self._seed = seed
         self._expert_bytes = 3 * model.hidden * model.intermediate * (1 if fp8 else 2)
@@ -83,7 +85,7 @@ class LayerProblem:
     def verify(self, out: Tensor) -> None:
         """Every row of this rank's output for set 0."""
         require(out.shape == self.x[0].shape, f"the shape is {tuple(out.shape)}")
-        tolerance = _FP8_TOLERANCE if self.fp8 else _TOLERANCE
+        tolerance = FP8_TOLERANCE if self.fp8 else TOLERANCE
         require_close_rows(out.float() @ self._directions, self._expected, tolerance)
 
     def _plan(self) -> tuple[int, Rotation]:

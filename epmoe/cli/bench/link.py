@@ -17,6 +17,7 @@ from epmoe import Experts, MoELayer, Router, expert_ffn, reference, window_bytes
 from epmoe.cli.bench.cells import SERVER_TOKENS, Cell
 from epmoe.cli.bench.checking import poison, poisoned_allocations, require, require_close_rows
 from epmoe.cli.bench.contest import OURS, Contest
+from epmoe.cli.bench.layer_problem import FP8_TOLERANCE, TOLERANCE
 from epmoe.cli.bench.round_trip import config_for
 from epmoe.cli.bench.team import Team
 from epmoe.cli.bench.timing import Call, Replay, Rotation, time_replays
@@ -26,7 +27,6 @@ from epmoe.exchange import StandInExchange
 from epmoe.placement import map_experts
 from epmoe.quantization import dequantize, quantize
 
-_TOLERANCE, _FP8_TOLERANCE = 0.03, 0.08  # as in the stage `layer`
 _RATE_BYTES = 64 << 20  # a copy that is long enough to hide its start
 
 
@@ -86,7 +86,7 @@ class Node:
             gate_up, down = self.weight_sets[0].of_expert(place, torch.float32)
             y = F.linear(reference.activate(F.linear(rows[token], gate_up), "swiglu"), down)
             expected.index_add_(0, token, y * self._shares[rank][token, k, None])
-        require_close_rows(out, expected, _FP8_TOLERANCE if self.cell.is_fp8 else _TOLERANCE)
+        require_close_rows(out, expected, FP8_TOLERANCE if self.cell.is_fp8 else TOLERANCE)
 
     def experts_alone(self) -> Call:
         """`expert_ffn` on as many rows as each of rank 0's experts gets."""

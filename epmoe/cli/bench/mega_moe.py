@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from epmoe.cli.bench.cells import server_capacity
 from epmoe.cli.bench.chain_experts import Share
 from epmoe.cli.bench.chains import peer_router
 from epmoe.cli.bench.contest import Unavailable, import_peer
@@ -36,12 +37,20 @@ class _Kernel:
             raise Unavailable("needs a GPU for each rank, as all its blocks must run at once")
         library.get_num_sms()  # sets the library up
         library.set_pdl(True)
-        step = library._C.get_token_alignment_for_mega_moe()
-        tokens = -(-share.tokens // step) * step
-        self._shape = (model.num_experts, tokens, model.top_k, model.hidden, model.intermediate)
-        self.bytes, _ = library._C.get_symm_buffer_size_for_mega_moe(
-            team.size, *self._shape, _OPERANDS, "swiglu", 0
+        # One rank has no exchange, and epmoe's scratch then follows the call's T as well.
+        capacity = server_capacity(share.tokens, team.on_gpu) if team.size > 1 else share.tokens
+        self._shape, self.bytes = self.sized_for(capacity)
+
+    def sized_for(self, tokens: int) -> tuple[tuple[int, ...], int]:
+        """The shape of a buffer, and its bytes."""
+        model, native = self._share.model, self._library._C
+        step = native.get_token_alignment_for_mega_moe()
+        tokens = -(-tokens // step) * step
+        shape = (model.num_experts, tokens, model.top_k, model.hidden, model.intermediate)
+        size, _ = native.get_symm_buffer_size_for_mega_moe(
+            self._share.team.size, *shape, _OPERANDS, "swiglu", 0
         )
+        return shape, size
 
     def attach(self, own: Tensor, addresses: Sequence[int]) -> None:
         """Its own allocator needs a process group on GPUs, so it is lent memory as a `base`."""
@@ -104,4 +113,4 @@ def mega_moe_entrant(problem: LayerProblem, share: Share, cleanup: ExitStack) ->
 
     prepare(problem.x[0])
     kernel.load(arranged[0])
-    return Entrant(call, kernel.bytes, lambda: inputs[:2])
+    return Entrant(call, kernel.sized_for(share.tokens)[1], lambda: inputs[:2])

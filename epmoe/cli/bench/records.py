@@ -89,7 +89,7 @@ def _limits(record: Record) -> list[tuple[float | None, float]]:
     """What a cell must keep to besides its time: each figure, and the most that it may be."""
     if record["stage"] == "ffn_fp8":
         return [(_error_ratio(record), ERROR_MARGIN)]
-    if record["stage"] == "layer" and record["tokens"] >= MEMORY_TOKENS:
+    if record["stage"] == "layer" and not record["variant"] and record["tokens"] >= MEMORY_TOKENS:
         return [(_memory_share(record), MEMORY_SHARE)]
     if record["stage"] == "layer" and record["tokens"] == 1 and "H200" in (record["gpu"] or ""):
         return [(record["epmoe_us"], ONE_TOKEN_US[record["variant"]])]

@@ -81,8 +81,13 @@ def config_for(model: Model, tokens: int, combine: str = "exact") -> MoEConfig:
 
 
 class ExchangeProblem:
-    def __init__(self, model: Model, tokens: int, team: Team, seed: int = 0) -> None:
+    """Contenders size their exchanges for `capacity` tokens on a rank, by default `tokens`."""
+
+    def __init__(
+        self, model: Model, tokens: int, team: Team, seed: int = 0, capacity: int | None = None
+    ) -> None:
         self.model, self.tokens, self.team = model, tokens, team
+        self.capacity = capacity or tokens
         placed = map_experts(config_for(model, tokens), team.size)
         self.local_experts = placed.experts_of_rank[team.index]
         self.owners = torch.tensor([homes[0][0] for homes in placed.replicas], device=team.device)

@@ -9,7 +9,7 @@ import torch
 
 from epmoe import Exchange
 from epmoe.cli.bench import costs
-from epmoe.cli.bench.cells import FFN_STAGES, GROWTH, Cell
+from epmoe.cli.bench.cells import EXCHANGE_STAGES, FFN_STAGES, GROWTH, Cell, server_capacity
 from epmoe.cli.bench.contest import OURS, Contest, import_peer
 from epmoe.cli.bench.exchange import measure_exchange
 from epmoe.cli.bench.ffn import DEEP_GEMM, FfnProblem, measure_ffn
@@ -48,6 +48,10 @@ def _token_counts(cell: Cell) -> list[int]:
     return [cell.tokens // GROWTH, cell.tokens] if cell.stage == "growth" else [cell.tokens]
 
 
+def _capacity(cell: Cell, tokens: int, team: Team) -> int:
+    return server_capacity(tokens, team.on_gpu) if cell.stage in EXCHANGE_STAGES else tokens
+
+
 def measure(cell: Cell, contest: Contest, settings: Common) -> None:
     model, seed, options = cell.model, settings.seed, _exchange_options(settings)
     if cell.stage in PROBLEMS:
@@ -61,7 +65,8 @@ def measure(cell: Cell, contest: Contest, settings: Common) -> None:
     elif cell.stage == "layer_link":
         measure_link(cell, contest, seed)
     elif cell.stage.startswith("exchange_"):
-        problem = ExchangeProblem(model, cell.tokens, contest.team, seed)
+        capacity = _capacity(cell, cell.tokens, contest.team)
+        problem = ExchangeProblem(model, cell.tokens, contest.team, seed, capacity)
         measure_exchange(problem, cell.stage.removeprefix("exchange_"), contest, **options)
     elif cell.stage == "compile":
         contest.attempt(OURS, partial(costs.measure_start, cell, contest, seed))
@@ -82,7 +87,7 @@ def compile_ahead(cells: Sequence[Cell], team: Team, settings: Common) -> None:
                 with suppress(Exception):
                     PROBLEMS[name](cell.model, tokens, team).ours()(0)
     configs = dict.fromkeys(
-        config_for(cell.model, tokens, combine)
+        config_for(cell.model, _capacity(cell, tokens, team), combine)
         for cell in filter(is_exchange, cells)
         for tokens in _token_counts(cell)
         for combine in _COMBINES[cell.stage]
