@@ -53,9 +53,10 @@ def test_every_stage_is_timed_beside_its_peers_and_its_floor(tmp_path, device):
             assert problem.startswith(("not installed", "needs a GPU"))
             assert f"{name}: {problem}" in output
     named = [{*record["peers_us"], *record["problems"]} for record in records]
-    assert named[:3] == [{"vllm", "torch"}] * 2 + [{"torch", "vllm_triton", "deep_gemm"}]
+    assert named[:2] == [{"vllm", "torch"}] * 2
+    assert named[2] == {"torch", "vllm_triton", "deep_gemm", "cute_dsl"}
     assert all("flashinfer" in names for names in named[4:6])
-    assert named[3] == {"deep_gemm"} and 0.01 < records[3]["error"] < 0.04
+    assert named[3] == {"deep_gemm", "cutlass_moe"} and 0.01 < records[3]["error"] < 0.04
     assert named[6] >= {"vllm_triton", "deep_gemm"} and named[7] == {"mega_moe"}
     by_rank, by_expert, layer, fp8_layer = records[4:]
     assert (layer["variant"], fp8_layer["variant"]) == (None, "fp8")

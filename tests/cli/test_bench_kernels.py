@@ -23,7 +23,7 @@ from epmoe.cli.settings import Model
 from epmoe.config import FP8
 
 pytest.importorskip("triton")
-from epmoe.cli.bench import glue, quantizing  # noqa: E402
+from epmoe.cli.bench import glue, quantizing, tile_table  # noqa: E402
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
@@ -143,6 +143,29 @@ def test_kernels_stage_the_inputs_of_mega_moe():
     require_close_rows(reference.dequantize(codes, scales), x.float(), FP8_TOLERANCE)
 
 
+@runs_triton
+def test_kernels_stage_rows_as_they_are_where_there_are_no_scales():
+    x = torch.randn(3, 17 * 128, device=DEVICE).bfloat16()
+    ids, weights = torch.arange(18, device=DEVICE).view(3, 6), torch.rand(3, 6, device=DEVICE)
+    rows, *copies = (torch.zeros_like(tensor) for tensor in (x, ids, weights))
+    quantizing.stage(x, ids.int(), weights, (rows, None, *copies))
+    assert all(map(torch.equal, (rows, *copies), (x, ids, weights)))
+
+
+@runs_triton
+@pytest.mark.parametrize("tokens", [1, 350])
+def test_kernels_sort_pairs_into_tiles_and_zero_the_sums(tokens):
+    ids = uniform_ids(MODEL, tokens, Team(DEVICE).generator(0))
+    sums = torch.ones(tokens * 72 + 1, dtype=torch.bfloat16, device=DEVICE)
+    experts, ends, pairs, used = tile_table.sort_into_tiles(ids, 10, 64, sums[:-1])
+    tiles = [pairs[64 * tile : end] for tile, end in enumerate(ends[: int(used)].tolist())]
+    assert all(0 < len(tile) <= 64 for tile in tiles)
+    assert torch.equal(torch.cat(tiles).long(), ids.flatten().argsort(stable=True))
+    for tile, expert in zip(tiles, experts, strict=False):
+        assert (ids.flatten()[tile] == expert).all()
+    assert not sums[:-1].any() and sums[-1] == 1
+
+
 def test_in_the_interpreter():
     """In a new process, because Triton reads the switch when it is imported."""
     done = subprocess.run(
@@ -151,4 +174,4 @@ def test_in_the_interpreter():
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0 and "7 passed" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0 and "10 passed" in done.stdout, done.stdout + done.stderr

@@ -8,9 +8,12 @@ import torch
 from epmoe import Exchange, reference
 from epmoe.cli.bench.cells import Cell
 from epmoe.cli.bench.checking import WrongResult
-from epmoe.cli.bench.contest import Outcome
+from epmoe.cli.bench.contest import Contest, Outcome
 from epmoe.cli.bench.entrant import Entrant, check_and_time
+from epmoe.cli.bench.ffn import FfnProblem
 from epmoe.cli.bench.ffn_fp8 import Fp8FfnProblem
+from epmoe.cli.bench.flashinfer_layers import moe_ep_weights, with_gates_scales
+from epmoe.cli.bench.layer import measure_layer
 from epmoe.cli.bench.layer_problem import LayerProblem
 from epmoe.cli.bench.near_ties import clearly_routed
 from epmoe.cli.bench.records import make_record
@@ -85,6 +88,39 @@ def test_the_error_of_fp8_is_that_of_rounding_the_activation(team):
     problem.scales[0][3, 1] *= 1.5
     with pytest.raises(WrongResult):
         problem.verify(problem.ours()(0))
+
+
+@pytest.mark.parametrize("variant, peer", [(None, "cute_dsl"), ("fp8", "cutlass_moe")])
+def test_flashinfer_s_layers_are_timed_on_one_rank_or_said_to_be_missing(team, variant, peer):
+    contest = Contest(team, samples=3)
+    measure_layer(Cell("layer", replace(SMALL, hidden=512), 8, 1, variant), contest, seed=0)
+    timings, problems = contest.outcome.timings, contest.outcome.problems
+    assert "epmoe" in timings
+    for name in (peer, "moe_ep"):
+        assert name in timings or problems[name].startswith(("not installed", "needs a GPU"))
+
+
+def test_moe_ep_gets_weights_whose_values_its_own_reference_has(team):
+    problem = LayerProblem(replace(SMALL, num_experts=8, intermediate=256), 4, team, fp8=True)
+    tied = problem.with_weights([with_gates_scales(weights) for weights in problem.weight_sets])
+    (values, scales, *_), _ = moe_ep_weights(tied.weights(0))
+    interleaved = reference.dequantize(values[3].mT, scales[3], rows_per_scale=128)
+    gate, up = (half.flatten(0, 1) for half in interleaved.unflatten(0, (-1, 2, 8)).unbind(1))
+    assert torch.equal(torch.cat([gate, up]), tied.weights(0).of_expert(3, torch.float64)[0])
+    with Exchange(tied.config, device=team.device) as exchange:
+        out = tied.ours(exchange)(0)
+    tied.verify(out)
+    with pytest.raises(WrongResult):
+        problem.verify(out)
+
+
+def test_a_tile_table_lists_every_row_under_its_expert(team):
+    problem = FfnProblem(SMALL, 9, 2, team)
+    experts, ends, rows, used = problem.tile_table(4)
+    tiles = [rows[4 * tile : end] for tile, end in enumerate(ends.tolist())]
+    assert torch.cat(tiles).tolist() == list(range(problem.rows)) and len(tiles) == used
+    of_rows = experts.repeat_interleave(ends.new_tensor([len(tile) for tile in tiles]))
+    assert of_rows.tolist() == torch.repeat_interleave(problem.counts).tolist()
 
 
 MEMORY = {"peers_memory_bytes": {"fast": 100, "slow": 1000}}

@@ -47,6 +47,7 @@ class Contender:
     build: Callable[[], Call]
     verify: Callable[[Any], None]
     setting: str | None = None
+    cached: bool = True  # whether its kernels outlast the process, so that another can compile them
 
 
 @dataclass

@@ -15,6 +15,7 @@ from torch import Tensor
 from epmoe import expert_ffn, reference
 from epmoe.cli.bench.checking import require_close_rows
 from epmoe.cli.bench.contest import OURS, Contender, Contest, import_peer
+from epmoe.cli.bench.cute_dsl import CUTE_DSL, CuteDslGemms, Tactic, TileTable
 from epmoe.cli.bench.routing import uniform_ids
 from epmoe.cli.bench.team import Team
 from epmoe.cli.bench.timing import Call, Rotation
@@ -46,7 +47,7 @@ class RankRows:
         generator: torch.Generator,
         fp8: bool = False,
     ) -> None:
-        self.team = team
+        self.model, self.team = model, team
         self.experts = experts = -(-model.num_experts // ranks)
         ids = uniform_ids(model, ranks * tokens, generator).flatten()
         ids[0] = 0  # never an empty problem
@@ -116,6 +117,7 @@ class FfnProblem(RankRows):
         self.x = random(self.capacity, hidden)
         self.gate_up = random(experts, 2 * intermediate, hidden, deviation=hidden**-0.5)
         self.down = random(experts, hidden, intermediate, deviation=intermediate**-0.5)
+        self.tactic: Tactic | None = None  # what the search has found for `cute_dsl`
 
     def contenders(self) -> list[Contender]:
         return [
@@ -126,6 +128,7 @@ class FfnProblem(RankRows):
                 for shape in tile_shapes(self.mean_rows)
             ),
             *self._deep_gemm_contenders(self.deep_gemm, self.verify),
+            Contender(CUTE_DSL, self.cute_dsl, self.verify, cached=False),
         ]
 
     @cached_property
@@ -195,10 +198,37 @@ class FfnProblem(RankRows):
 
         return call
 
+    def tile_table(self, tile_rows: int) -> TileTable:
+        """Each row is a token with one pair."""
+        places, experts = self._padding(tile_rows)
+        pairs = torch.zeros_like(experts)
+        pairs[places] = torch.arange(self.rows, dtype=torch.int32, device=places.device)
+        tile_experts = experts[::tile_rows].contiguous()
+        starts = tile_rows * torch.arange(len(tile_experts), device=places.device)
+        ends = starts + (places // tile_rows).bincount()
+        return TileTable(tile_experts, ends.int(), pairs, experts.new_tensor([len(starts)]))
+
+    def cute_dsl(self) -> Call:
+        weights = list(zip(self.gate_up, self.down, strict=True))
+        gemms = CuteDslGemms(self.model, weights, 1, self.team)
+        inputs = [x[: self.rows] for x in self.x]
+        ones = torch.ones(self.rows, 1, device=self.team.device)
+        self.tactic = tactic = gemms.tune(inputs[0], ones, self.tile_table)
+        table = self.tile_table(tactic.rows)
+
+        def call(number: int) -> Tensor:
+            activated = gemms.activate(tactic, table, inputs[number], number)
+            out = torch.empty_like(inputs[number])
+            return gemms.project(tactic, table, activated, ones, out, number)
+
+        return call
+
 
 def measure_ffn(model: Model, tokens: int, ranks: int, contest: Contest, seed: int) -> None:
     problem = FfnProblem(model, tokens, ranks, contest.team, seed)
     contest.outcome.work = problem.work
     contest.outcome.facts["rows"] = problem.rows
     contest.race(problem.contenders(), problem.rotation)
+    if CUTE_DSL in contest.outcome.timings:
+        contest.outcome.settings[CUTE_DSL] = str(problem.tactic)
     contest.outcome.settings[OURS] = kernel_name(contest.team.device, torch.bfloat16)

@@ -11,6 +11,7 @@ from epmoe import expert_ffn, reference
 from epmoe.cli.bench.checking import CHUNK_ROWS, require_close_rows
 from epmoe.cli.bench.contest import OURS, Contender, Contest, Unavailable, import_peer
 from epmoe.cli.bench.ffn import DEEP_GEMM, RankRows
+from epmoe.cli.bench.flashinfer_moe import CUTLASS_MOE, CutlassMoe
 from epmoe.cli.bench.team import Team
 from epmoe.cli.bench.timing import Call
 from epmoe.cli.bench.weights import Weights
@@ -28,7 +29,6 @@ class Fp8FfnProblem(RankRows):
     def __init__(self, model: Model, tokens: int, ranks: int, team: Team, seed: int = 0) -> None:
         generator = team.generator(seed)
         super().__init__(model, tokens, ranks, team, generator, fp8=True)
-        self.model = model
         self.errors: dict[str, float] = {}
         self.x, self.scales, self.weights = [], [], []
         for _ in range(self.rotation.sets):
@@ -46,6 +46,15 @@ class Fp8FfnProblem(RankRows):
         return [
             Contender(OURS, self.ours, self.verify),
             *self._deep_gemm_contenders(self.deep_gemm, partial(self.verify, name="deep_gemm")),
+            *(
+                Contender(
+                    CUTLASS_MOE,
+                    partial(self.cutlass_moe, overlap),
+                    partial(self.verify, name=CUTLASS_MOE),
+                    f"pdl={overlap}",
+                )
+                for overlap in (False, True)
+            ),
         ]
 
     @cached_property
@@ -103,6 +112,17 @@ class Fp8FfnProblem(RankRows):
             return gemm(swiglu_fp8(projected, places), weights.down, weights.down_scales)
 
         return call
+
+    def cutlass_moe(self, overlap: bool) -> Call:
+        """It takes only bf16 tokens, so each row is one, with a single pair of weight 1."""
+        experts = CutlassMoe(self.model, self.weights, self.team)
+        inputs = [
+            reference.dequantize(x[: self.rows], scales[: self.rows]).bfloat16()
+            for x, scales in zip(self.x, self.scales, strict=True)
+        ]
+        ids = torch.repeat_interleave(self.counts).int()[:, None]
+        ones = torch.ones_like(ids, dtype=torch.float32)
+        return lambda number: experts(inputs[number], ids, ones, number, overlap)
 
 
 def measure_ffn_fp8(model: Model, tokens: int, ranks: int, contest: Contest, seed: int) -> None:

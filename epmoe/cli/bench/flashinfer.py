@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from epmoe.cli.bench.contest import import_peer
+from epmoe.cli.bench.contest import Unavailable, import_peer
 from epmoe.cli.bench.round_trip import Batch, ByRank, ExchangeProblem, RoundTrip
 from epmoe.cli.bench.team import Team
 from epmoe.cli.bench.workspace import map_workspace
@@ -25,7 +25,10 @@ _tuned: dict[tuple[int, ...], tuple[int, int]] = {}  # the stages share a shape'
 
 @functools.cache
 def build_library(team: Team) -> Path:
-    spec = import_peer("flashinfer.jit.comm", team).gen_moe_alltoall_module()
+    modules = import_peer("flashinfer.jit.comm", team)
+    if not hasattr(modules, "gen_moe_alltoall_module"):
+        raise Unavailable("not installed: flashinfer 0.6.12, whose all-to-all 0.7.8 has replaced")
+    spec = modules.gen_moe_alltoall_module()
     if not spec.is_aot:
         spec.build(verbose=False)
     return Path(spec.get_library_path())

@@ -15,6 +15,7 @@ from epmoe.cli.bench.chains import Chain
 from epmoe.cli.bench.contest import OURS, Contest
 from epmoe.cli.bench.entrant import Entrant, check, check_and_time
 from epmoe.cli.bench.flashinfer import build_library
+from epmoe.cli.bench.flashinfer_layers import Maker, compile_cutlass_moe, makers
 from epmoe.cli.bench.layer_problem import LayerProblem, local_experts
 from epmoe.cli.bench.mega_moe import MEGA_MOE, compile_mega_moe, mega_moe_entrant
 from epmoe.cli.bench.memory import allocations
@@ -42,10 +43,14 @@ def measure_layer(cell: Cell, contest: Contest, seed: int, **options: Any) -> No
     if cell.is_fp8:
         torch.cuda.empty_cache()
         contest.attempt(MEGA_MOE, partial(_time_mega_moe, problem, share, contest))
-        return
-    for name, settings in chain_settings(share).items():
-        torch.cuda.empty_cache()
-        _time_chain(name, settings, problem, contest)
+    else:
+        for name, settings in chain_settings(share).items():
+            torch.cuda.empty_cache()
+            _time_chain(name, settings, problem, contest)
+    if team.size == 1:
+        for name, label, maker in makers(cell.is_fp8):
+            torch.cuda.empty_cache()
+            contest.attempt(name, partial(_time_flashinfer, name, maker, problem, contest), label)
 
 
 def _compares_memory(problem: LayerProblem) -> bool:
@@ -62,7 +67,7 @@ def _enter(
 ) -> None:
     timing, memory = measured
     contest.enter(name, timing, setting)
-    if not _compares_memory(problem):
+    if not _compares_memory(problem) or contest.outcome.timings[name] is not timing:
         return
     if name in (OURS, OURS_STAGED):
         contest.outcome.facts["memory_bytes" if name == OURS else "staged_memory_bytes"] = memory
@@ -117,6 +122,12 @@ def _time_mega_moe(problem: LayerProblem, share: Share, contest: Contest) -> Non
         _enter(contest, problem, MEGA_MOE, check_and_time(entrant, problem, contest.samples))
 
 
+def _time_flashinfer(name: str, make: Maker, problem: LayerProblem, contest: Contest) -> None:
+    with ExitStack() as cleanup:
+        entrant, solved, setting = make(problem, cleanup)
+        _enter(contest, problem, name, check_and_time(entrant, solved, contest.samples), setting)
+
+
 def _time_chain(name: str, settings: Settings, problem: LayerProblem, contest: Contest) -> None:
     """A few samples of each setting choose the one that is timed in full."""
     with ExitStack() as cleanup:
@@ -156,6 +167,7 @@ def compile_peers(cells: Sequence[Cell], team: Team) -> None:
         share = Share(cell.model, cell.tokens, team, local_experts(cell.model, team))
         if cell.is_fp8:
             slow.insert(0, partial(compile_mega_moe, share))
+            slow += [partial(compile_cutlass_moe, share)] * (team.size == 1)
             continue
         for name, settings in chain_settings(share).items():
             # Dependent launch is no part of a kernel.

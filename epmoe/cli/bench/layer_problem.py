@@ -1,5 +1,6 @@
 """A whole layer: its weights and inputs, its least work, and the check of its output."""
 
+import copy
 from dataclasses import replace
 from typing import Any
 
@@ -61,7 +62,7 @@ class LayerProblem:
         self.weight_sets = [
             Weights.random(model, len(self.local), generator, fp8) for _ in range(weight_sets)
         ]
-        kept = self._choose_clear_tokens()
+        self._kept = kept = self._choose_clear_tokens()
         self.x = [self._clear_tokens(team.index, kept)]
         self.x += [self._draw(tokens, generator) for _ in range(self.rotation.sets - 1)]
         routed = [self._route(x) for x in self.x]
@@ -70,6 +71,13 @@ class LayerProblem:
 
     def weights(self, number: int) -> Weights:
         return self.weight_sets[number % len(self.weight_sets)]
+
+    def with_weights(self, weight_sets: list[Weights]) -> "LayerProblem":
+        """The same tokens and routing. All ranks call it together."""
+        other = copy.copy(self)
+        other.weight_sets = weight_sets
+        other._expected = other._expected_sketch(self._kept, *self._route(self.x[0]))
+        return other
 
     def layers(self, exchange: Exchange, **options: Any) -> list[MoELayer]:
         """One for each set of weights. `options` go to `MoELayer`."""

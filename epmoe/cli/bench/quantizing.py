@@ -1,4 +1,4 @@
-"""The fused passes to FP8 that DeepGEMM's kernels need before them. Widths are multiples of 128."""
+"""The fused passes to FP8 that the peers' kernels need before them. Widths are multiples of 128."""
 
 import torch
 import triton
@@ -66,9 +66,13 @@ def _stage(  # type: ignore[no-untyped-def]
     groups = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
     present = groups < GROUPS
     values = (token * GROUPS + groups)[:, None] * _GROUP + tl.arange(0, _GROUP)[None, :]
-    codes, factors = _to_fp8(tl.load(x + values, mask=present[:, None]).to(tl.float32))
-    tl.store(out + values, codes, mask=present[:, None])
-    tl.store(scales + token * GROUPS + groups, factors, mask=present)
+    row = tl.load(x + values, mask=present[:, None])
+    if scales is None:
+        tl.store(out + values, row, mask=present[:, None])
+    else:
+        codes, factors = _to_fp8(row.to(tl.float32))
+        tl.store(out + values, codes, mask=present[:, None])
+        tl.store(scales + token * GROUPS + groups, factors, mask=present)
     if tl.program_id(1) == 0:
         k = tl.arange(0, 32)
         pairs = token * TOP_K + k
@@ -76,8 +80,11 @@ def _stage(  # type: ignore[no-untyped-def]
         tl.store(out_weights + pairs, tl.load(weights + pairs, mask=k < TOP_K), mask=k < TOP_K)
 
 
-def stage(x: Tensor, ids: Tensor, weights: Tensor, into: tuple[Tensor, ...]) -> None:
-    """Write FP8 rows, their scales, the ids and the weights `into` four contiguous tensors."""
+def stage(x: Tensor, ids: Tensor, weights: Tensor, into: tuple[Tensor | None, ...]) -> None:
+    """Write FP8 rows, their scales, the ids and the weights `into` four contiguous tensors.
+
+    With no tensor for the scales, the rows are copied as they are.
+    """
     groups = x.shape[1] // FP8_GROUP
     grid = (len(x), triton.cdiv(groups, _GROUPS_AT_ONCE))
     _stage[grid](x, ids, weights, *into, groups, ids.shape[1], _GROUPS_AT_ONCE)

@@ -120,4 +120,5 @@ def _compile_ffn(cell: Cell, team: Team, seed: int) -> None:
     problem = kind(cell.model, cell.tokens, cell.ranks, team, seed)
     for contender in reversed(problem.contenders()):  # DeepGEMM's take longest
         with suppress(Exception):
-            contender.build()(0)
+            if contender.cached:
+                contender.build()(0)

@@ -29,6 +29,9 @@ _PEERS = {
     "deep_gemm": "DeepGEMM",
     "flashinfer": "FlashInfer",
     "mega_moe": "Mega MoE",
+    "cute_dsl": "FlashInfer CuTe DSL",
+    "cutlass_moe": "FlashInfer CUTLASS",
+    "moe_ep": "FlashInfer moe_ep",
 }
 _COLUMNS = 3
 
