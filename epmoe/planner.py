@@ -25,7 +25,7 @@ from epmoe.slot_table import Change, Ints, SlotTable
 Mask = NDArray[np.bool_]
 
 _MAX_RANKS = 1 << 16
-_TOTAL_BITS = 30  # loads sum to less than 2**30, so that their squares fit int64
+_TOTAL_BITS = 30  # loads sum to less than 2**30, far from overflow when `_repair` weights them
 _TOLERANCE = 1.0199  # 2% over a fresh plan's busiest rank, less a margin for rounding
 _EVEN = 100_000  # a fresh plan is finished within one part in this many of the mean
 _CLOSE = 1.005  # this near to its lower bound, a plan is not worth a restart
@@ -306,20 +306,23 @@ def _repair(table: SlotTable, was: Mask, limit: int) -> bool:
 
 
 def _repairing_step(table: SlotTable, was: Mask, limit: int, weights: Ints) -> Change:
-    """The change that removes the most squared excess over `limit` for each expert that it moves,
-    among those of the busiest rank that has any."""
+    """The change that removes the most excess over `limit` for each expert that it moves,
+    among those of the first rank, by weighted excess, that has one."""
 
     def excess(loads: Ints) -> Ints:
-        return ((np.maximum(loads - limit, 0) + 255) >> 8) ** 2  # 44 bits, beside 16 of weight
+        return np.maximum(loads - limit, 0)
 
     before = excess(table.loads) * weights
     for rank in (-before).argsort(kind="stable")[: np.count_nonzero(before)].tolist():
         changes, after = table.handovers(rank)
         homes, slots, new = changes.T
         moves = was[homes, table.slots[homes, slots]].astype(np.int64) - was[homes, new]
+        # A change that moves no further expert counts as half a move.
         worth = (before.sum() - excess(after) @ weights) // np.maximum(2 * moves, 1)
         best = worth.max(initial=0)
         change: Change = (tuple(changes[worth.argmax()]),) if best else ()
+        if change and 4 * best >= before[rank]:  # no swap that moves two experts is worth more
+            return change
         for others in table.partners():
             shed = np.maximum(table.swaps(rank, others), 0)
             shed[table.slots[others] == table.hole] = 0  # ranks keep their sizes

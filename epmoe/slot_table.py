@@ -78,6 +78,8 @@ class SlotTable:
         Returns [n, 3] as (rank, slot, new expert), and the loads [n, W] after each.
         """
         homes, slots = np.nonzero((self.copies[self.slots] > 1) & (self.slots != self.hole))
+        if not len(homes):
+            return np.empty((0, 3), np.int64), np.empty((0, len(self.loads)), np.int64)
         fewer = self.demand // np.maximum(self.copies - 1, 1)
         more = self.demand // (self.copies + 1)
         rise, fall = fewer - self.shares, self.shares - more
