@@ -10,7 +10,7 @@ import heapq
 import math
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -111,17 +111,25 @@ def _checked_current(
 
 
 def _fresh(demand: list[int], ranks: int, spare_slots: int) -> SlotTable:
-    copies = _replicate(demand, [1] * len(demand), ranks, spare_slots)
-    best = _pack(demand, copies, ranks)
-    size, mean = sum(copies) // ranks, sum(demand) // ranks
+    slots = len(demand) + spare_slots
+    size, mean = slots // ranks, sum(demand) // ranks
     greedy = _greedy_peak(demand, ranks, spare_slots) + size + 1  # shares are rounded down
     enough = min(greedy, mean + mean // _EVEN)
-    _level(best, enough)
+    starts = []
+    for copies in _replica_counts(demand, ranks, spare_slots):
+        starts.append(_pack(demand, copies, ranks))
+        if starts[-1].peak <= mean * _TOLERANCE:
+            break
+    for table in sorted(starts, key=lambda table: table.peak):
+        _level(table, enough)
+        if table.peak <= min(greedy, mean * _CLOSE):
+            break
+    best = min(starts, key=lambda table: table.peak)
 
     # With few slots on a rank, single steps get stuck early. Small tables can afford restarts.
-    shares = np.sort(best.shares[:-1].repeat(copies))
+    shares = np.sort(best.shares[:-1].repeat(best.copies[:-1]))
     floor = max(mean, int(shares[-1] + shares[: max(size - 1, 0)].sum()))
-    restarts = min(_RESTARTS, _RESTART_WORK // sum(copies) ** 2) if size > 1 or spare_slots else 0
+    restarts = min(_RESTARTS, _RESTART_WORK // slots**2) if size > 1 or spare_slots else 0
     draw, table = random.Random(0), best
     for restart in range(restarts):
         if best.peak <= greedy and (best.peak <= floor * _CLOSE or restart >= restarts // 8):
@@ -133,6 +141,28 @@ def _fresh(demand: list[int], ranks: int, spare_slots: int) -> SlotTable:
         if trial.peak < best.peak:
             best = trial
     return best
+
+
+def _replica_counts(demand: list[int], ranks: int, spare_slots: int) -> Iterator[list[int]]:
+    """Ways to spend the spare slots, as the copies of each expert.
+
+    The first makes the largest share smallest. That can leave a few more large shares than ranks,
+    so that some ranks get two. The others cut the hottest experts into shares that nearly fill a
+    rank, and spend the slots saved on the next hottest.
+    """
+    seen = [_replicate(demand, [1] * len(demand), ranks, spare_slots)]
+    yield seen[0]
+    hottest = sorted(range(len(demand)), key=lambda expert: -demand[expert])
+    mates = sorted(demand)[: max((len(demand) + spare_slots) // ranks - 1, 0)]
+    room = max(sum(demand) // ranks - 2 * sum(mates), 1)  # not every rank gets the lightest mates
+    for count in (4, 2, 8, 1, 16):
+        copies, rest = [1] * len(demand), list(demand)
+        for expert in hottest[:count]:
+            copies[expert], rest[expert] = min(seen[0][expert], demand[expert] // room + 1), 0
+        copies = _replicate(rest, copies, ranks, len(demand) + spare_slots - sum(copies))
+        if copies not in seen:
+            seen.append(copies)
+            yield copies
 
 
 def _greedy_peak(demand: list[int], ranks: int, spare_slots: int) -> int:

@@ -1,9 +1,5 @@
 import itertools
-import json
-import os
 import random
-import subprocess
-import sys
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -77,6 +73,9 @@ def test_zipf_load_is_balanced_through_a_real_dispatch(rank):
         load = sum(rank.gather(exchange.expert_load.cpu())).to(rank.device)
     placement = plan_placement(load, 8, spare_slots=32)
     assert [len(held) for held in placement] == [36] * 8
+    few = plan_placement(load[:64], 32, spare_slots=32)  # few slots on a rank: it takes restarts
+    plans = [placement, few, plan_placement(load.flip(0), 8, spare_slots=32, current=placement)]
+    assert all(theirs == plans for theirs in rank.gather(plans))
     with rank.exchange(replace(config, placement=placement)) as exchange:
         ratio = busiest_over_mean(exchange, 1)
     assert ratio <= 1.05, ratio
@@ -204,22 +203,10 @@ def test_any_current_that_fits_gives_a_valid_plan(seed):
     replan([draw.choice([0, 1, draw.paretovariate(1)]) for _ in range(experts)], current, spare)
 
 
-def test_another_process_makes_the_same_plans():
-    program = (
-        "from epmoe import plan_placement as plan\n"
-        "load = [1 / (1 + e) for e in range(64)]\n"
-        "first = plan(load, 32, spare_slots=32)\n"  # few slots on a rank, so it takes restarts
-        "plans = [first, plan(load[::-1], 32, spare_slots=32, current=first)]\n"
-    )
-    there = subprocess.run(
-        [sys.executable, "-c", program + "print(plans)"],
-        env=os.environ | {"PYTHONHASHSEED": "1", "OMP_NUM_THREADS": "2"},
-        capture_output=True,
-        check=True,
-        timeout=120,
-    )
-    exec(program, here := {})
-    assert json.loads(there.stdout) == here["plans"]
+@pytest.mark.parametrize(("experts", "ranks"), [(256, 32), (256, 64), (1024, 64)])
+def test_a_steep_load_is_cut_into_shares_that_pack(experts, ranks):
+    load = zipf(experts, 1.5, 0)
+    assert peak(load, plan_placement(load, ranks, spare_slots=ranks)) <= 1.01 * sum(load) / ranks
 
 
 @pytest.mark.parametrize(
