@@ -36,20 +36,20 @@ def _from_hugging_face(path: Path) -> dict[str, Any]:
     config = ModelConfig(source)
 
     def first_of(*keys: str) -> Any:
-        return config.get(next((key for key in keys if values.get(key) is not None), keys[0]))
+        return config.get(next((key for key in keys if config.get(key, None) is not None), keys[0]))
 
-    family, activation, top_k = describe(source)
+    family, arithmetic = config.family, describe(config)
     return {
         "name": _name(path),
         "num_experts": first_of("num_experts", "num_local_experts", "n_routed_experts"),
-        "top_k": top_k,
+        "top_k": arithmetic.top_k,
         "hidden": config.get("hidden_size"),
-        "intermediate": first_of("moe_intermediate_size", "intermediate_size"),
-        "activation": activation,
-        "expert_bias": family.transposed_and_interleaved,
-        "shared_experts": family.shared_experts,
+        "intermediate": first_of(family.size, "intermediate_size"),
+        "activation": arithmetic.activation,
+        "expert_bias": family.expert_bias,
+        "shared_experts": arithmetic.shared_experts,
         "shared_gate": family.shared_gate is not None,
         "router_bias": family.logit_bias is not None,
-        "selection_bias": family.selection_bias is not None,
-        **family.route_options,
+        "selection_bias": arithmetic.stored_bias or arithmetic.zero_bias,
+        **arithmetic.route_options,
     }

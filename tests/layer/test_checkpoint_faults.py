@@ -1,8 +1,6 @@
 """Checkpoints that are unusual or damaged: transformers' own result, or one short error."""
 
-import contextlib
 import json
-import re
 import shutil
 import time
 
@@ -19,7 +17,6 @@ from layer.test_pretrained import (
     E,
     H,
     edit_config,
-    moe_block,
     save_random_model,
     small_config,
     write,
@@ -49,73 +46,6 @@ def refusal(folder, **changes):
     message = str(caught.value).replace(str(folder), "")
     assert len(message) < 300 and "\n" not in message, message
     return message
-
-
-def shapes(state):
-    return {name: tensor.shape for name, tensor in state.items()}
-
-
-OUTSIDE_THE_BLOCK = re.compile("token_id|vocab|head|rope|lora|attention|window|position|^linear_")
-OTHER_CHOICES = {
-    "hidden_act": ["gelu", "gelu_pytorch_tanh", "swish"],
-    "topk_method": ["greedy"],
-    "mlp_only_layers": [[LAYER], [0]],
-    "decoder_sparse_step": [2, 3],
-    "first_k_dense_replace": [0, LAYER + 1],
-    "num_hidden_layers": [],  # a layer past the last may be there, to predict a further token
-}
-
-
-def other_values(key, value):
-    if key in OTHER_CHOICES:
-        return OTHER_CHOICES[key]
-    if isinstance(value, bool):
-        return [not value]
-    if isinstance(value, int):
-        return [value * 3, value // 2]
-    return [value * 1.25 + 0.25] if isinstance(value, float) else []
-
-
-@pytest.mark.parametrize("case", [case for case in FAMILIES if case != "geglu"])
-def test_each_field_of_the_config_is_honoured_or_refused(tmp_path, case):
-    """Each field that transformers saves is changed in turn, and then left out."""
-    import transformers
-
-    path = save_random_model(tmp_path, case) / "config.json"
-    saved, x = json.loads(path.read_text()), load_file(tmp_path / "probe.safetensors")["x"]
-    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-    decoder, state = type(model.model.layers[0]), moe_block(model.model.layers[LAYER]).state_dict()
-
-    def theirs(values):
-        """None if transformers cannot run this config. NaN if it does not fit the weights."""
-        with contextlib.suppress(Exception):
-            config = type(model.config).from_dict(values | {"experts_implementation": "eager"})
-            with torch.device("meta"):
-                block = moe_block(decoder(config, LAYER)).eval()
-            if shapes(block.state_dict()) != shapes(state):
-                return torch.tensor(torch.nan)
-            block.load_state_dict(state, assign=True)
-            out = block(x[None].clone())
-            return (out[0] if isinstance(out, tuple) else out)[0]
-
-    keys = [key for key in saved if not OUTSIDE_THE_BLOCK.search(key)]
-    variants = [(k, saved | {k: other}) for k in keys for other in other_values(k, saved[k])]
-    variants += [(k, {name: saved[name] for name in saved if name != k}) for k in keys]
-    unchanged, served, refused = theirs(saved), set(), set()
-    for key, values in variants:
-        if (expected := theirs(values)) is None or (key not in values and expected.isnan().any()):
-            continue  # without its sizes, a config still has those of the tensors
-        path.write_text(json.dumps(values))
-        top_k = values.get("num_experts_per_tok", 2)
-        try:
-            out = output(tmp_path, x, shared_experts=FAMILIES[case][1], top_k=top_k)
-        except epmoe.ConfigError as error:
-            assert key in str(error) or f"MoEConfig with {key[2:]}" in str(error)
-            refused.add(key)
-        else:
-            assert_near(out, expected, f"{key}={values.get(key)!r}")
-            served |= set() if torch.equal(expected, unchanged) else {key}
-    assert "num_experts_per_tok" in served and "hidden_size" in refused
 
 
 @pytest.fixture(scope="module")

@@ -1,193 +1,325 @@
-"""What each model family's config.json says about its MoE layers."""
+"""The model families, by their properties. A new one is a line of `FAMILIES`.
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+Each line says what transformers' own block computes. `tests/layer/test_families.py` compares them.
+"""
 
-from epmoe.checks import real_number
-from epmoe.layer.checkpoint.files import Checkpoint, brief
-
-_ACTIVATIONS = {"silu": "swiglu", "swish": "swiglu", "gelu_pytorch_tanh": "geglu"}
-_REQUIRED = object()
-# With any of these, transformers' FP8 experts change their activation, whatever the family.
-_GATE_FIELDS = ("swiglu_limit", "swiglu_alpha", "mlp_gate_softcap", "mlp_up_softcap")
-
-
-class ModelConfig:
-    """That of the text model. Of a model around it, only the quantisation applies."""
-
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._error, self._values = checkpoint.error, checkpoint.config
-        outer, text = self._values, self._values.get("text_config")
-        if text and outer.get("model_type") not in tuple(FAMILIES):
-            if not isinstance(text, dict):
-                raise self._error(f"text_config must be a JSON object, got {brief(text)}")
-            quantization = outer.get("quantization_config") or text.get("quantization_config")
-            self._values = text | {"quantization_config": quantization}
-
-    def get(self, key: str, default: Any = _REQUIRED) -> Any:
-        value = self._values.get(key, default)
-        if value is _REQUIRED:
-            raise self._error(f"config.json has no {key}")
-        return value
-
-    def choice(self, key: str, *supported: Any) -> Any:
-        """A key whose default is the first value listed. Other values are refused by name."""
-        if (value := self.get(key, supported[0])) not in supported:
-            raise self._error(f"{key}={brief(value)} is not supported, only {list(supported)}")
-        return value
-
-    def flag(self, key: str, default: Any = _REQUIRED) -> bool:
-        if (value := self.get(key, default)) not in (True, False, None):
-            raise self._error(f"{key} must be true or false, got {brief(value)}")
-        return bool(value)
-
-    def count(self, key: str, least: int, default: Any = _REQUIRED) -> int:
-        """A null is as good as no key."""
-        if (value := self.get(key, default)) is None and default is not _REQUIRED:
-            return default
-        if not (number := real_number(value)).is_integer() or number < least:
-            raise self._error(f"{key} must be an integer of at least {least}, got {brief(value)}")
-        return int(value)
-
-    def number(self, key: str) -> float:
-        if not math.isfinite(real_number(value := self.get(key))):
-            raise self._error(f"{key} must be a finite number, got {brief(value)}")
-        return value
-
-    def require_size(self, key: str, stored: int) -> None:
-        """The tensors give the sizes, but a config that has others belongs to other weights."""
-        if (value := self.get(key, None)) not in (None, stored):
-            raise self._error(
-                f"config.json has {key}={brief(value)}, but the tensors have {stored}"
-            )
-
-    def require_sparse(self, layer: int) -> None:
-        listed = self.get("mlp_only_layers", None) or []
-        if not isinstance(listed, list):
-            raise self._error(f"mlp_only_layers must be a list, got {brief(listed)}")
-        for key, dense in (
-            ("mlp_only_layers", layer in listed),
-            ("first_k_dense_replace", layer < self.count("first_k_dense_replace", 0, 0)),
-            ("decoder_sparse_step", (layer + 1) % self.count("decoder_sparse_step", 1, 1)),
-        ):
-            if dense:
-                raise self._error(f"layer {layer} has experts, but {key} makes it dense")
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
 class Family:
-    """Names are those of tensors within a layer's MoE block."""
+    """The defaults describe Mixtral with Qwen's `moe_intermediate_size`.
 
-    route_options: dict[str, Any] = field(default_factory=dict)
-    router: str = "gate.weight"
+    A property's value is a constant, or a string that names the field of config.json with it.
+    """
+
+    sigmoid: bool | str = False  # otherwise softmax
+    renormalize: bool | str = True
+    scale: float | str = 1.0
+    # How `n_group` groups are ranked. "topk_method" is that field's choice of "best" or none.
+    groups: Literal["two_best", "topk_method"] | None = None
+    shared_experts: int | str = 0  # side by side in one MLP
+    averaged: bool | str = False  # the block returns (routed + shared) / 2
+    activation: str | None = None  # as `expert_ffn` names it. None: from hidden_act
+    size: str = "moe_intermediate_size"  # the field for I
+    shared_size: str | None = None  # that of one shared expert, if it is another
+
+    # Tensors, named within the block; "../" is the layer around it. The first name is the one
+    # that `save_pretrained` writes, and any other is what transformers calls it in memory.
+    router: tuple[str, ...] = ("gate.weight",)
     logit_bias: str | None = None
-    selection_bias: str | None = None
-    shared: str | None = None  # one MLP that holds all shared experts side by side
-    shared_experts: int = 0
+    selection_bias: tuple[str, ...] = ()
+    uses_selection_bias: bool | str = True
+    shared: tuple[str, ...] = ("shared_experts",)
     shared_gate: str | None = None
-    activation: str | None = None  # None: from hidden_act
-    transposed_and_interleaved: bool = False  # and with biases
-    # The config's keys for I, of the routed experts and of each shared one.
-    size_key: str = "moe_intermediate_size"
-    shared_size_key: str = "moe_intermediate_size"
+    # Of experts that are stacked in one tensor. None: as their shapes show.
+    transposed: bool | None = False  # [E, in, out]
+    interleaved: bool = False  # gate and up alternate
+    expert_bias: bool = False
+
+    # Fields of config.json.
+    spellings: Mapping[str, str] = field(default_factory=dict)  # this family's own, for a field
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # a field with none is required
+    only: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # the first is the default
+    per_layer: tuple[str, ...] = ()  # those that may be a list, with a value for each layer
+    layer_kinds: str = "mlp_layer_types"  # the list that says which layers have experts
+
+    def but(self, **changes: Any) -> "Family":
+        """Mappings are merged."""
+        for name, value in changes.items():
+            if isinstance(value, dict):
+                changes[name] = getattr(self, name) | value
+        return replace(self, **changes)
 
 
-def _granite(config: ModelConfig) -> Family:
-    return Family(router="router.layer.weight", size_key="intermediate_size")
+_BIAS = "gate.e_score_correction_bias"
+_NORM, _SCALE = "norm_topk_prob", "routed_scaling_factor"
+_WIDE, _SHARED_SIZE = "intermediate_size", "shared_expert_intermediate_size"
+_NO_MLP_BIAS = {"mlp_bias": (False,)}
+# transformers ignores these fields where a family's rule is fixed, but a model's own code or a
+# server may not. So a value that contradicts the rule is refused.
+_RENORMALIZED = dict.fromkeys((_NORM, "route_norm", "norm_expert_weight"), (True,))
+_SCORINGS = ("scoring_func", "score_func", "score_function", "moe_router_activation")
+_SIGMOID_SCORES = dict.fromkeys((*_SCORINGS, "moe_router_activation_func"), ("sigmoid",))
+_CLAMPED = {"swiglu_limit": (7.0,), "swiglu_alpha": (1.702,)}  # the kernel's constants
+_LIMITS = ("swiglu_limits", "swiglu_limits_shared")
+_NO_LIMITS = dict.fromkeys(_LIMITS, (None, 0))
 
+_MIXTRAL = Family(size=_WIDE)
+_GRANITE = _MIXTRAL.but(router=("router.layer.weight", "router.weight"))
+_GRANITE_SHARED = _GRANITE.but(
+    shared_experts=1, shared=("../shared_mlp",), shared_size="shared_intermediate_size"
+)
+_GRANITE_OPTIONAL = _GRANITE_SHARED.but(defaults={"shared_intermediate_size": 0})
+_GPT_OSS = _MIXTRAL.but(
+    router=("router.weight",),
+    logit_bias="router.bias",
+    activation="clamped_swiglu",
+    transposed=True,
+    expert_bias=True,
+    only=_CLAMPED,
+)
 
-def _softmax(config: ModelConfig) -> dict[str, Any]:
-    return {"renormalize": config.flag("norm_topk_prob", False)}
+_QWEN = Family(renormalize=_NORM, defaults={_NORM: False})
+_QWEN_NORMED = _QWEN.but(defaults={_NORM: True})
+_QWEN_SHARED = _QWEN_NORMED.but(
+    shared_experts=1, shared=("shared_expert",), shared_size=_SHARED_SIZE
+)
+_QWEN_GATED = _QWEN_SHARED.but(shared_gate="shared_expert_gate.weight")
 
-
-def _gated_shared(route_options: dict[str, Any]) -> Family:
-    return Family(
-        route_options,
-        shared="shared_expert",
-        shared_experts=1,
-        shared_gate="shared_expert_gate.weight",
-        shared_size_key="shared_expert_intermediate_size",
-    )
-
-
-def _qwen3_5(config: ModelConfig) -> Family:
-    config.choice("norm_topk_prob", True)  # transformers always renormalises; servers read this
-    return _gated_shared({})
-
-
-def _groups(config: ModelConfig) -> dict[str, Any]:
-    return {"groups": config.count("n_group", 1), "top_groups": config.count("topk_group", 1)}
-
-
-def _shared_count(config: ModelConfig) -> int:
-    return 0 if config.get("n_shared_experts") is None else config.count("n_shared_experts", 0)
-
-
-def _deepseek_v2(config: ModelConfig) -> Family:
+_DEEPSEEK_V2 = Family(
+    renormalize=False,
+    scale=_SCALE,
+    groups="topk_method",
+    shared_experts="n_shared_experts",
     # The model's own code and transformers disagree about what renormalising means here.
-    config.choice("norm_topk_prob", False)
-    config.choice("scoring_func", "softmax")
-    options = {"renormalize": False, "scale": config.number("routed_scaling_factor")}
-    if config.choice("topk_method", "greedy", "group_limited_greedy") != "greedy":
-        options |= _groups(config)
-    if shared := _shared_count(config):
-        config.choice("mlp_bias", False)
-    return Family(options, shared="shared_experts", shared_experts=shared)
-
-
-def _deepseek_v3(config: ModelConfig) -> Family:
-    config.choice("topk_method", "noaux_tc")
-    options = {
-        "scoring": config.choice("scoring_func", "sigmoid"),
-        "renormalize": config.flag("norm_topk_prob"),
-        "scale": config.number("routed_scaling_factor"),
+    only={_NORM: (False,), "scoring_func": ("softmax",)} | _NO_MLP_BIAS,
+)
+_DEEPSEEK_V3 = Family(
+    sigmoid=True,
+    renormalize=_NORM,
+    scale=_SCALE,
+    groups="two_best",
+    shared_experts="n_shared_experts",
+    selection_bias=(_BIAS,),
+    only=_SIGMOID_SCORES | {"topk_method": ("noaux_tc",)},
+)
+_ONE_GROUP = {"n_group": 1, "topk_group": 1, _NORM: True}
+_GLM = _DEEPSEEK_V3.but(defaults=_ONE_GROUP)
+_SARVAM = _GLM.but(spellings={"n_shared_experts": "num_shared_experts"})
+_KIMI = _SARVAM.but(
+    spellings={
+        _NORM: "moe_renormalize",
+        "n_group": "num_expert_group",
+        "num_experts_per_tok": "num_experts_per_token",
     }
-    if (config.get("n_group"), config.get("topk_group")) != (None, None):
-        options |= _groups(config)
-    return Family(
-        options,
-        selection_bias="gate.e_score_correction_bias",
-        shared="shared_experts",
-        shared_experts=_shared_count(config),
-    )
+)
+_MISTRAL = Family(
+    renormalize=_NORM,
+    scale=_SCALE,
+    groups="two_best",
+    shared_experts="n_shared_experts",
+    defaults=_ONE_GROUP,
+    only={"scoring_func": ("softmax",)},
+)
+_SIGMOID = Family(sigmoid=True, only=_SIGMOID_SCORES | _RENORMALIZED)
+_MINIMAX = _SIGMOID.but(size=_WIDE, selection_bias=("e_score_correction_bias", _BIAS))
 
-
-def _gpt_oss(config: ModelConfig) -> Family:
-    config.choice("swiglu_limit", 7.0)
-    config.choice("swiglu_alpha", 1.702)
-    return Family(
-        router="router.weight",
-        logit_bias="router.bias",
+# By the `model_type` of the text model.
+FAMILIES = {
+    "afmoe": _SIGMOID.but(
+        scale="route_scale",
+        shared_experts="num_shared_experts",
+        router=("router.gate.weight",),
+        selection_bias=("expert_bias",),
+    ),
+    "aria_text": _MIXTRAL.but(
+        shared_experts="moe_num_shared_experts",
+        router=("router.weight",),
+        transposed=True,
+        spellings={"num_experts_per_tok": "moe_topk", "num_experts": "moe_num_experts"},
+        only={"hidden_act": ("silu", "swish")} | _NO_MLP_BIAS,  # it moves only the shared experts
+    ),
+    "axk2": _GLM,
+    "bailing_hybrid": _DEEPSEEK_V3.but(
+        selection_bias=("gate.expert_bias", _BIAS),
+        spellings={
+            **_KIMI.spellings,
+            "swiglu_limits": "expert_swiglu_limit_list",
+            "swiglu_limits_shared": "share_expert_swiglu_limit_list",
+        },
+        only=_NO_LIMITS,
+        per_layer=_LIMITS,
+    ),
+    "beam": _DEEPSEEK_V3.but(shared_experts=0),
+    "cohere2_moe": _MIXTRAL.but(
+        sigmoid="expert_selection_fn",
+        renormalize=_NORM,
+        shared_experts="num_shared_experts",
+        averaged="shared_expert_combination_strategy",
+        defaults={_NORM: True, "num_shared_experts": 0},
+    ),
+    "dbrx": _GRANITE.but(
+        renormalize="ffn_config.moe_normalize_expert_weights",
+        size="ffn_config.ffn_hidden_size",
+        spellings={
+            "hidden_size": "d_model",
+            "hidden_act": "ffn_config.ffn_act_fn.name",
+            "num_experts": "ffn_config.moe_num_experts",
+            "num_experts_per_tok": "ffn_config.moe_top_k",
+        },
+        only={"ffn_config.moe_normalize_expert_weights": (1, None)},  # the p of a p-norm
+    ),
+    "deepseek_ocr2_text": _DEEPSEEK_V2,
+    "deepseek_v2": _DEEPSEEK_V2,
+    "deepseek_v3": _DEEPSEEK_V3,
+    "deepseek_v32": _DEEPSEEK_V3,
+    "dots1": _GLM.but(defaults={_NORM: False}),
+    "dots3_note_text": _GLM.but(
+        shared_size="moe_shared_expert_intermediate_size",
+        spellings={"moe_shared_expert_intermediate_size": "shared_experts_intermediate_size"},
+    ),
+    "ernie4_5_moe": Family(
+        shared_experts="moe_num_shared_experts",
+        selection_bias=tuple(f"{at}moe_statics.e_score_correction_bias" for at in ("", "gate.")),
+        spellings={"num_experts_per_tok": "moe_k", "num_experts": "moe_num_experts"},
+        only={"use_bias": (False,), "moe_norm_min": (1e-12, 0)},
+    ),
+    "exaone_moe": _GLM.but(
+        shared_experts="num_shared_experts", selection_bias=("e_score_correction_bias", _BIAS)
+    ),
+    "flex_olmo": _QWEN.but(size=_WIDE),
+    "flint": _QWEN_SHARED.but(sigmoid=True),
+    "glm4_moe": _GLM,
+    "glm4_moe_lite": _GLM,
+    "glm4v_moe_text": _GLM,
+    "glm_moe_dsa": _GLM,
+    "gpt_oss": _GPT_OSS.but(interleaved=True),
+    "granitemoe": _GRANITE,
+    "granitemoe_swa": _GRANITE_OPTIONAL.but(router=("router.weight",)),
+    "granitemoehybrid": _GRANITE_SHARED,
+    "granitemoeshared": _GRANITE_OPTIONAL,
+    "hunyuan_v1_moe": _MIXTRAL.but(
+        shared_experts=1,
+        router=("gate.wg.weight",),
+        shared=("shared_mlp",),
+        spellings={"num_experts_per_tok": "moe_topk"},
+        only=_RENORMALIZED,
+        per_layer=("num_experts_per_tok",),
+    ),
+    "hy_v3": _SIGMOID.but(
+        scale="router_scaling_factor",
+        shared_experts="num_shared_experts",
+        router=("router.gate.weight", "gate.weight"),
+        selection_bias=("expert_bias", "e_score_correction_bias"),
+        shared=("shared_mlp", "shared_experts"),
+        only=_NO_MLP_BIAS,
+    ),
+    "jamba": _MIXTRAL.but(renormalize=False, router=("router.weight",)),
+    "kimi_k2": _DEEPSEEK_V3,  # transformers reads it so in Kimi K2.5's text_config
+    "kimi_linear": _KIMI,
+    "laguna": _SIGMOID.but(
+        scale="moe_routed_scaling_factor",
+        shared_experts=1,
+        shared_size=_SHARED_SIZE,
+        selection_bias=("experts.e_score_correction_bias", _BIAS),
+        shared=("shared_expert", "shared_experts"),
+        only={"moe_router_logit_softcapping": (0,), "moe_apply_router_weight_on_input": (False,)},
+    ),
+    "lara_mini": _QWEN_SHARED,
+    "lfm2_moe": _QWEN_NORMED.but(
+        sigmoid=True,
+        scale=_SCALE,
+        activation="swiglu",
+        selection_bias=("expert_bias",),
+        uses_selection_bias="use_expert_bias",
+    ),
+    "mellum": _QWEN_NORMED,
+    "mimo_v2_flash": _GLM.but(shared_experts=0, defaults={_SCALE: 1.0}),
+    "minicpm5_moe": _GLM,
+    "minimax": _MIXTRAL,
+    "minimax_m2": _MINIMAX,
+    "minimax_m3_vl_text": _MINIMAX.but(
+        scale=_SCALE,
+        shared_experts=1,
+        shared_size="shared_intermediate_size",
         activation="clamped_swiglu",
-        transposed_and_interleaved=True,
-        size_key="intermediate_size",
-    )
-
-
-FAMILIES: dict[str, Callable[[ModelConfig], Family]] = {
-    "deepseek_v2": _deepseek_v2,
-    "deepseek_v3": _deepseek_v3,
-    "glm4_moe": _deepseek_v3,
-    "gpt_oss": _gpt_oss,
-    "granitemoe": _granite,
-    "mixtral": lambda config: Family(size_key="intermediate_size"),
-    "olmoe": lambda config: Family(_softmax(config), size_key="intermediate_size"),
-    "qwen2_moe": lambda config: _gated_shared(_softmax(config)),
-    "qwen3_5_moe_text": _qwen3_5,
-    "qwen3_moe": lambda config: Family(_softmax(config)),
+        only=_CLAMPED,
+    ),
+    "mistral4": _MISTRAL,
+    "mistral_large4_text": _MISTRAL.but(renormalize=True, only=_RENORMALIZED),
+    "mixtral": _MIXTRAL,
+    "nemotron_h": _GLM.but(
+        shared_experts=1,
+        shared_size="moe_shared_expert_intermediate_size",
+        activation="relu2",
+        only={"mlp_hidden_act": ("relu2",), "moe_latent_size": (None,)} | _NO_MLP_BIAS,
+        layer_kinds="layers_block_type",
+    ),
+    "olmoe": _QWEN.but(size=_WIDE),
+    "openai_privacy_filter": _GPT_OSS,
+    "param2moe": _SARVAM.but(selection_bias=("gate.expert_bias", _BIAS)),
+    "qwen2_moe": _QWEN_GATED.but(defaults={_NORM: False}),
+    "qwen3_5_moe_text": _QWEN_GATED.but(renormalize=True, only=_RENORMALIZED),
+    "qwen3_moe": _QWEN,
+    "qwen3_next": _QWEN_GATED,
+    "qwen3_omni_moe_text": _QWEN_NORMED,  # the thinker
+    "qwen3_vl_moe_text": Family(transposed=None, only=_RENORMALIZED),
+    "qwen4_exp_text": _QWEN_GATED,
+    "qwen4_moe_text": _QWEN_GATED,
+    "sarvam_mla": _SARVAM,
+    "sarvam_moe": _SARVAM.but(selection_bias=("gate.expert_bias", _BIAS)),
+    "solar_open": _GLM,
+    "step3p5": _SIGMOID.but(
+        scale="moe_router_scaling_factor",
+        shared_experts=1,
+        shared_size="share_expert_dims",
+        activation="swiglu",
+        selection_bias=("router_bias", _BIAS),
+        shared=("../share_expert", "shared_experts"),
+        spellings={
+            "num_experts": "moe_num_experts",
+            "num_experts_per_tok": "moe_top_k",
+            "share_expert_dims": "share_expert_dim",
+        },
+        only=_NO_LIMITS | _NO_MLP_BIAS,
+        per_layer=_LIMITS,
+    ),
+    "unlimited_ocr_text": _DEEPSEEK_V2,
 }
 
+_CLAMP = "its SwiGLU is clamped at swiglu_limit, which no kernel does"
+_GEMMA = "its router normalises its input, and scales each expert's weight"
+_SOFTCAP = "its SwiGLU is soft-capped, which no kernel does"
+_LOGIT_SELECTION = "its selection bias is added to the logits, not to the scores"
+_CAPACITY = "its experts have no gate, and drop the tokens above their capacity"
 
-def describe(checkpoint: Checkpoint) -> tuple[Family, str, int]:
-    """The family, the experts' activation and top_k."""
-    config = ModelConfig(checkpoint)
-    config.get("model_type")
-    family = FAMILIES[config.choice("model_type", *FAMILIES)](config)
-    config.choice("per_layer_config", None, {})
-    if not (activation := family.activation):
-        activation = _ACTIVATIONS[config.choice("hidden_act", *_ACTIVATIONS)]
-        for key in _GATE_FIELDS:
-            config.choice(key, None)
-    return family, activation, config.count("num_experts_per_tok", 1)
+# What `MoELayer` cannot compute, by `model_type` less any "_text".
+REFUSED = {
+    "axk1": "its block normalises its output",
+    "deepseek_v4": "it routes by the root of softplus or by a hash table, and clamps its SwiGLU",
+    "diffusion_gemma": _GEMMA,
+    "doge": "its experts are single neurons, found by product keys",
+    "ergo": "it normalises each expert's output",
+    "ernie4_5_vl_moe": "it has one set of experts for text and another for images",
+    "gemma4": _GEMMA,
+    "glm5_next": _CLAMP,
+    "hy_v4": _CLAMP,
+    "hy_v4_vl": _CLAMP,
+    "inkling": "it renormalises the weights of its routed and shared experts together",
+    "inkling2": _SOFTCAP,
+    "inkling2_loop": _SOFTCAP,
+    "jetmoe": "its block adds a bias after the experts' sum",
+    "kolibri1": _LOGIT_SELECTION,
+    "kolibri1_1": _LOGIT_SELECTION,
+    "llama4": "it weighs an expert's input, not its output",
+    "longcat_flash": "its router also chooses zero-cost experts, which return their input",
+    "muse_spark": "its experts work in a latent space, and each one's output is normalised",
+    "nllb-moe": _CAPACITY,
+    "phimoe": "it routes by SparseMixer",
+    "switch_transformers": _CAPACITY,
+    "vitpose_backbone": "it has no router: the data set chooses the expert",
+    "zaya": "its router is an MLP that carries a state from layer to layer",
+}

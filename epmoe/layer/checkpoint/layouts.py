@@ -5,7 +5,7 @@ from typing import Any
 
 from epmoe.config import FP8_GROUP
 from epmoe.formats import BLOCK_FP8, WeightFormat
-from epmoe.layer.checkpoint.families import ModelConfig
+from epmoe.layer.checkpoint.fields import ModelConfig
 from epmoe.layer.checkpoint.files import Checkpoint, brief
 
 FLOATS = ("BF16", "F16", "F32")  # dtypes are spelled as safetensors does
