@@ -89,7 +89,7 @@ def test_unused_rows_are_masked_again_after(rank, cause):
             if cause == "torch":
                 got.ids[700, 1], got.weights[701, 1] = 5, 1.0
             else:  # PyTorch does not see a write through `data`
-                got.ids.data.add_(1)
+                got.ids.data[:, 1].add_(1)
             exchange.combine(got.y, got)
         few.play(exchange)
         assert not few.seen["weights"][few.seen["ids"] < 0].any()

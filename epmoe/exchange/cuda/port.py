@@ -1,5 +1,6 @@
 """The host's side of port.cuh."""
 
+import torch
 from torch import Tensor
 
 from epmoe.exchange.cuda.backend import CudaBackend
@@ -87,6 +88,9 @@ class ExpertPort:
         `results` is 0, unless the experts have left rows there for a reduced combine.
         """
         call, combine, halves = self._call, self._combine, Halves.BOTH
+        if results and not torch.cuda.is_current_stream_capturing():
+            combine = self._sizes[-1][2]  # it may have to sum a peer's prefill
+            call = combine.args.call
         call.y, call.y_by_pair = results, True
         call.out, call.tokens, call.shared_experts = out, tokens, 0
         call.stamp, call.router = self._backend.stamp, address(self._backend.router)

@@ -17,15 +17,19 @@ DEVICE void note_masked_rows(const CommContext& comm, const Epoch& epoch, bool w
   comm.state->masked_from = written ? MAX_TOKENS : most;
 }
 
-// Of each source, for this warp of a dispatch. A kernel of the caller's own that has mapped all the
-// ids or weights shows in the warp's last pair of a source, which no other warp masks.
+// Of each source, for this warp of a dispatch. A kernel of the caller's own that has written a
+// whole column shows in the warp's last pairs of a source, which no other warp masks.
 DEVICE int rows_to_mask(const CommContext& comm, const Epoch& epoch) {
-  const u32 first = blockIdx.x * THREADS + 32 * warp_id(), stride = gridDim.x * THREADS;
-  if (first >= SOURCE_PAIRS) return 0;
-  const u32 end = min(first + (SOURCE_PAIRS - 1 - first) / stride * stride + 32, SOURCE_PAIRS);
-  const u32 last = lane_id() % WORLD * SOURCE_PAIRS + end - 1;
-  const u32 changed = ~comm.region<u32>(comm.rank, IDS_OFFSET)[last] |
-                      comm.region<u32>(comm.rank, WEIGHTS_OFFSET)[last];
+  const u32 first = blockIdx.x * THREADS + threadIdx.x, stride = gridDim.x * THREADS;
+  u32 changed = 0;
+  if (first < SOURCE_PAIRS) {
+    const u32 last = first + (SOURCE_PAIRS - 1 - first) / stride * stride;
+#pragma unroll
+    for (int source = 0; source < WORLD; ++source) {
+      changed |= ~comm.region<u32>(comm.rank, IDS_OFFSET)[source * SOURCE_PAIRS + last] |
+                 comm.region<u32>(comm.rank, WEIGHTS_OFFSET)[source * SOURCE_PAIRS + last];
+    }
+  }
   const int from = comm.state->masked_from;
   const bool noted = comm.state->masked_for == epoch.number;
   return !__any_sync(ALL_LANES, changed) && noted ? from : MAX_TOKENS;
