@@ -38,10 +38,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
   if (EXPERT_LAYOUT && !SCALES && halves == (SENDING | RECEIVING) && !overlaps(input, out))
     own_rows = input.x;
 
+  const bool changed = !EXPERT_LAYOUT && masks_have_changed(comm);
   u32 chunk = halves & SENDING ? claim_chunk(comm) : gridDim.x;
   pdl_wait();
   if (halves & OPEN) pdl_launch_dependents();
   Epoch epoch = current_epoch(comm);
+  const int stale_rows = EXPERT_LAYOUT ? 0 : rows_to_mask(comm, epoch, changed);
   const bool in_waves = EXPERT_LAYOUT && input.waves;
   const u32 counters = EXPERT_LAYOUT ? parts_for(input.tokens, gridDim.x) : 0;
   const u32 senders = chunks_for(items_to_send(input), gridDim.x - counters);
@@ -61,7 +63,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
   pdl_launch_dependents();
   if (!(halves & RECEIVING)) return;
 
-  const int stale_rows = EXPERT_LAYOUT ? 0 : rows_to_mask(comm, epoch);
   if (!wait_for_all(comm, epoch, CALL, tokens_of)) return poison_results(comm, out, epoch.failed);
   advance(comm, epoch, true);
   keep_token_counts(comm, tokens_of);

@@ -17,27 +17,33 @@ DEVICE void note_masked_rows(const CommContext& comm, const Epoch& epoch, bool w
   comm.state->masked_from = written ? MAX_TOKENS : most;
 }
 
-// Of each source, for this warp of a dispatch. A kernel of the caller's own that has written a
-// whole column shows in the warp's last pairs of a source, which no other warp masks.
-DEVICE int rows_to_mask(const CommContext& comm, const Epoch& epoch) {
-  const u32 first = blockIdx.x * THREADS + threadIdx.x, stride = gridDim.x * THREADS;
-  u32 changed = 0;
-  if (first < SOURCE_PAIRS) {
-    const u32 last = first + (SOURCE_PAIRS - 1 - first) / stride * stride;
+// A thread of a dispatch masks the same pairs of each source.
+DEVICE u32 first_own_pair() { return blockIdx.x * THREADS + threadIdx.x; }
+DEVICE u32 own_pair_stride() { return gridDim.x * THREADS; }
+
+// A kernel of the caller's own that has written a whole column shows in the last of them. This may
+// precede pdl_wait(): it counts only after a combine, which has waited for such a kernel.
+DEVICE bool masks_have_changed(const CommContext& comm) {
+  const u32 first = first_own_pair(), stride = own_pair_stride();
+  if (first >= SOURCE_PAIRS) return false;
+  u32 changed = 0, pair = first + (SOURCE_PAIRS - 1 - first) / stride * stride;
 #pragma unroll
-    for (int source = 0; source < WORLD; ++source) {
-      changed |= ~comm.region<u32>(comm.rank, IDS_OFFSET)[source * SOURCE_PAIRS + last] |
-                 comm.region<u32>(comm.rank, WEIGHTS_OFFSET)[source * SOURCE_PAIRS + last];
-    }
+  for (int source = 0; source < WORLD; ++source, pair += SOURCE_PAIRS) {
+    changed |= ~__ldcg(comm.region<u32>(comm.rank, IDS_OFFSET) + pair) |
+               __ldcg(comm.region<u32>(comm.rank, WEIGHTS_OFFSET) + pair);
   }
+  return changed;
+}
+
+// Of each source, for this warp. Its loads are in flight together with the epoch's.
+DEVICE int rows_to_mask(const CommContext& comm, const Epoch& epoch, bool changed) {
   const int from = comm.state->masked_from;
   const bool noted = comm.state->masked_for == epoch.number;
-  return !__any_sync(ALL_LANES, changed) && noted ? from : MAX_TOKENS;
+  return __all_sync(ALL_LANES, noted && !changed) ? from : MAX_TOKENS;
 }
 
 DEVICE void mask_unused_rows(const CommContext& comm, const int* tokens_of, int rows) {
-  const u32 first = blockIdx.x * THREADS + threadIdx.x;
-  for (u32 pair = first; pair < rows * PAIRS; pair += gridDim.x * THREADS) {
+  for (u32 pair = first_own_pair(); pair < rows * PAIRS; pair += own_pair_stride()) {
 #pragma unroll
     for (int source = 0; source < WORLD; ++source) {
       if (pair < tokens_of[source] * PAIRS) continue;

@@ -110,15 +110,16 @@ class Writer {
       }
       warpgroup_sync(warpgroup);
       uint4 vectors[STORES];
-#pragma unroll
-      for (u32 i = 0; i < STORES; ++i) vectors[i] = ld_shared_v4(buffer + 2048 * i + load_at);
+      u8* rows[STORES];
 #pragma unroll
       for (u32 i = 0; i < STORES; ++i) {
-        const u32 row = top + i * ROWS_PER_STORE + my_row;
-        if (row < my_end) {
-          uint4* target = reinterpret_cast<uint4*>(output.row(row)) + my_channel / 8;
-          st_global_no_allocate_v4(target, vectors[i]);
-        }
+        rows[i] = output.row(top + i * ROWS_PER_STORE + my_row);
+        vectors[i] = ld_shared_v4(buffer + 2048 * i + load_at);
+      }
+#pragma unroll
+      for (u32 i = 0; i < STORES; ++i) {
+        const bool stores = top + i * ROWS_PER_STORE + my_row < my_end;
+        st_global_no_allocate_v4(rows[i] + my_channel * sizeof(Value), vectors[i], stores);
       }
     }
   }

@@ -29,10 +29,8 @@ template <class G> DEVICE const float* weight_scales(const Params& p, const Tile
 template <class T> DEVICE void store_pair(u8* target, float low, float high) {
   if constexpr (same_type<T, u8>) {
     *reinterpret_cast<u16*>(target) = pack_e4m3x2(low, high);
-  } else if constexpr (same_type<T, float>) {
-    *reinterpret_cast<float2*>(target) = {low, high};
   } else {
-    *reinterpret_cast<u32*>(target) = pack_pair<T>(low, high);
+    *reinterpret_cast<float2*>(target) = {low, high};
   }
 }
 
@@ -56,9 +54,8 @@ DEVICE void store_8_channels(const Params& p, const Tile& tile, const OutputRows
       float part[VALUES];
 #pragma unroll
       for (u32 j = 0; j < VALUES; ++j) part[j] = values[i * VALUES + j];
-      if (!stores) continue;
       uint4* target = reinterpret_cast<uint4*>(output.row(row)) + channel / VALUES + i;
-      st_global_no_allocate_v4(target, pack<Value>(part));
+      st_global_no_allocate_v4(target, pack<Value>(part), stores);
     }
   } else {
     const EightCodes eight(values);
@@ -331,13 +328,24 @@ class Consumer {
     u8* buffer = staging + warp_top() * 128;
     // Neither the stores nor the loads after them have bank conflicts.
     const auto swizzled = [&](u32 row, u32 at) { return buffer + row * 128 + (at ^ row % 8 * 16); };
+    u8* rows[4];
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i) rows[i] = output.row(warp_top() + 4 * i + lane() / 8);
 #pragma unroll
     for (u32 part = 0; part < sizeof(T); ++part) {
+      const float* pairs = values + 4 * FRAGMENTS * part;
 #pragma unroll
-      for (u32 i = 0; i < 2 * FRAGMENTS; ++i) {
-        const u32 at = 4 * FRAGMENTS * part + 2 * i;
-        const u32 byte = (i / 2 * 8 + lane() % 4 * 2) * sizeof(T);
-        store_pair<T>(swizzled(i % 2 * 8 + lane() / 4, byte), values[at], values[at + 1]);
+      for (u32 i = 0; i < 2 * FRAGMENTS; i += sizeof(T) == 2 ? 4 : 1) {
+        if constexpr (sizeof(T) == 2) {
+          u32 matrices[4];
+#pragma unroll
+          for (u32 j = i; j < i + 4; ++j)
+            matrices[j - i] = pack_pair<T>(pairs[2 * j], pairs[2 * j + 1]);
+          stmatrix(smem_address(swizzled(lane() % 16, (i / 2 + lane() / 16) * 16)), matrices);
+        } else {
+          const u32 byte = (i / 2 * 8 + lane() % 4 * 2) * sizeof(T);
+          store_pair<T>(swizzled(i % 2 * 8 + lane() / 4, byte), pairs[2 * i], pairs[2 * i + 1]);
+        }
       }
       __syncwarp();
       const u32 byte = lane() % 8 * 16, offset = (block * sizeof(T) + part) * 128 + byte;
@@ -345,13 +353,12 @@ class Consumer {
 #pragma unroll
       for (u32 i = 0; i < 4; ++i)
         vectors[i] = ld_shared_v4(smem_address(swizzled(4 * i + lane() / 8, byte)));
+      __syncwarp();
 #pragma unroll
       for (u32 i = 0; i < 4; ++i) {
-        const u32 row = warp_top() + 4 * i + lane() / 8;
-        if (row < tile.rows && offset < output.ROW_BYTES)
-          st_global_no_allocate_v4(reinterpret_cast<uint4*>(output.row(row) + offset), vectors[i]);
+        const bool exists = warp_top() + 4 * i + lane() / 8 < tile.rows;
+        st_global_no_allocate_v4(rows[i] + offset, vectors[i], exists && offset < output.ROW_BYTES);
       }
-      __syncwarp();
     }
   }
 };

@@ -125,10 +125,12 @@ DEVICE void st_global_v4(uint4* address, uint4 v) {
                : "memory");
 }
 
-// For data that this SM will not read again.
-DEVICE void st_global_no_allocate_v4(uint4* address, uint4 v) {
-  asm volatile("st.global.L1::no_allocate.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address),
-               "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+// For data that this SM will not read again. The predicate is inside the asm: ptxas would move the
+// loads that feed a store into a C++ branch, and so run an epilogue's stores one after another.
+DEVICE void st_global_no_allocate_v4(void* address, uint4 v, bool enabled) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0;"
+               "@p st.global.L1::no_allocate.v4.u32 [%0], {%1, %2, %3, %4};}" ::"l"(address),
+               "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(u32(enabled))
                : "memory");
 }
 

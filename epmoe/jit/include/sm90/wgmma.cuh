@@ -123,7 +123,13 @@ DEVICE void wgmma_fp8(AccumulatorN16& acc, u64 weights, u64 tokens) {
 
 DEVICE void fence_accumulator(AccumulatorN16& acc) { asm volatile("" : BOUND_16::"memory"); }
 
-// Stores four 8 x 8 matrices transposed. Lane i gives the address of row i % 8 of matrix i / 8.
+// Stores four 8 x 8 matrices. Lane i gives the address of row i % 8 of matrix i / 8.
+DEVICE void stmatrix(u32 address, const u32 (&matrices)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
+               : "memory");
+}
+
 DEVICE void stmatrix_trans(u32 address, const u32 (&matrices)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                    address),
