@@ -26,6 +26,7 @@ def dequantize(rows: Tensor, scales: Tensor, out: Tensor, group: int = FP8_GROUP
     out.copy_(rows)
     # The last scale covers the rest of a row: all of it for int8, perhaps a short group for FP8.
     groups = scales.shape[1] - 1
-    out[:, : groups * group].unflatten(1, (groups, group)).mul_(scales[:, :-1, None])
+    if groups:
+        out[:, : groups * group].unflatten(1, (groups, group)).mul_(scales[:, :-1, None])
     out[:, groups * group :].mul_(scales[:, -1:])
     return out

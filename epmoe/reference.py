@@ -4,11 +4,13 @@ Nothing here communicates. A function that spans ranks takes every rank's input 
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from epmoe.activations import Activation, as_activation
 from epmoe.config import FP8_GROUP, MoEConfig
 from epmoe.formats import format_of
 from epmoe.placement import map_experts
@@ -94,9 +96,11 @@ def dequantize_expert(
     return format.dequantize(gate_up.unflatten(0, matrices), scales).flatten(0, 1), down
 
 
-def _as_operand(rows: Tensor, down: Tensor, down_scales: Tensor | None) -> Tensor:
-    """Rounded as they are before weights of this format multiply them."""
-    kind = None if down_scales is None else format_of(down, down_scales).quantize
+def _as_operand(
+    rows: Tensor, down: Tensor, down_scales: Tensor | None, arrival: str | None = None
+) -> Tensor:
+    """Rounded as they are before these weights multiply them. `arrival` is how x came quantised."""
+    kind = None if down_scales is None else format_of(down, down_scales).for_rows(arrival).quantize
     return dequantize(*quantize(rows, kind)) if kind else rows
 
 
@@ -176,34 +180,43 @@ def combine(
     return _sum_in_order(parts, torch.ones_like(served, dtype=torch.float32), served, shared)
 
 
-def activate(projected: Tensor, activation: str) -> Tensor:
+def activate(projected: Tensor, activation: str | Activation) -> Tensor:
     """The activation of the first GEMM's output, whose gate half comes first."""
-    if activation == "relu2":
+    a: Any = as_activation(activation)
+    if a.name == "relu2":
         return projected.relu().square()
     gate, up = projected.chunk(2, -1)
-    if activation == "clamped_swiglu":
-        gate, up = gate.clamp(max=7.0), up.clamp(-7.0, 7.0)
-        return gate * torch.sigmoid(1.702 * gate) * (up + 1)
-    return {"swiglu": F.silu(gate), "geglu": F.gelu(gate, approximate="tanh")}[activation] * up
+    if a.name == "clamped_swiglu":
+        gate, up = gate.clamp(max=a.limit), up.clamp(-a.limit, a.limit)
+        return gate * torch.sigmoid(a.alpha * gate) * (up + a.beta)
+    if a.name == "situ":
+        up = up if a.up_limit is None else (up / a.up_limit).tanh() * a.up_limit
+        return (gate / a.limit).tanh() * a.limit * gate.sigmoid() * up
+    return {"swiglu": F.silu(gate), "geglu": F.gelu(gate, approximate="tanh")}[a.name] * up
 
 
 def expert(
     x: Tensor,
     gate_up: Tensor,
     down: Tensor,
-    activation: str = "swiglu",
+    activation: str | Activation = "swiglu",
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     gate_up_scales: Tensor | None = None,
     down_scales: Tensor | None = None,
+    *,
+    arrival: Any = None,
 ) -> Tensor:
-    """One expert on some rows, in float64. With FP8 weights, the activation is rounded to FP8."""
+    """One expert on some rows, in float64. `arrival` is the `quantize` by which they came.
+
+    Where FP8 weights multiply FP8 rows, the activation is rounded to FP8.
+    """
     first, second = (None if b is None else b.double() for b in (gate_up_bias, down_bias))
     stored = down
     if down_scales is not None:
         gate_up, down = dequantize_expert(gate_up, down, gate_up_scales, down_scales)
     hidden = activate(F.linear(x.double(), gate_up.double(), first), activation)
-    return F.linear(_as_operand(hidden, stored, down_scales), down.double(), second)
+    return F.linear(_as_operand(hidden, stored, down_scales, arrival), down.double(), second)
 
 
 def expert_ffn(
@@ -212,19 +225,20 @@ def expert_ffn(
     gate_up: Tensor,
     down: Tensor,
     *,
-    activation: str = "swiglu",
+    activation: str | Activation = "swiglu",
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     scales: Tensor | None = None,
     gate_up_scales: Tensor | None = None,
     down_scales: Tensor | None = None,
 ) -> Tensor:
-    """The valid rows only, in float64. With FP8 weights, other rows are rounded to FP8 first."""
+    """The valid rows only, in float64. Weights that need FP8 rows have others rounded first."""
+    arrival = None if scales is None else "fp8"
     x = _as_operand(x, down, down_scales) if scales is None else dequantize(x, scales)
     outputs, optional = [x[:0].double()], (gate_up_bias, down_bias, gate_up_scales, down_scales)
     for e, rows in enumerate(x[: int(counts.sum())].split(counts.tolist())):
         of_expert = (None if tensor is None else tensor[e] for tensor in optional)
-        outputs.append(expert(rows, gate_up[e], down[e], activation, *of_expert))
+        outputs.append(expert(rows, gate_up[e], down[e], activation, *of_expert, arrival=arrival))
     return torch.cat(outputs)
 
 
@@ -234,7 +248,7 @@ def layer(
     weights: Tensor,
     gate_up: Tensor,
     down: Tensor,
-    activation: str = "swiglu",
+    activation: str | Activation = "swiglu",
 ) -> Tensor:
     """The weighted sum of the experts given, in float64. Ids outside them add nothing."""
     out = torch.zeros_like(x, dtype=torch.float64)

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from epmoe.activations import activate
 from epmoe.config import QUANTIZED_DTYPES
 from epmoe.experts.problem import Problem
 from epmoe.formats import WeightFormat
@@ -26,7 +27,7 @@ def _linear(
     rows: Tensor, format: WeightFormat, weight: Tensor, bias: Tensor | None, scales: Tensor | None
 ) -> Tensor:
     """In the dtype of `rows`. `scales` has a row for each row of weights."""
-    step = max(64, _SLICE_VALUES // rows.shape[1])
+    step = max(64, _SLICE_VALUES // rows.shape[1] // format.strip * format.strip)
     widened = rows.new_empty((min(step, len(weight)), rows.shape[1]))
     result = rows.new_empty((len(rows), len(weight)))
     for top in range(0, len(weight), step):
@@ -35,21 +36,11 @@ def _linear(
         if scales is None or format.block is None:
             wide.copy_(values)
         else:
-            dequantize(values, scales[part], wide, format.block[1])
+            dequantize(values, format.decode_scales(scales[part]), wide, format.block[1])
+            if format.scales_have_model_dtype:
+                wide.copy_(wide.to(scales.dtype))
         torch.mm(rows, wide.T, out=result[:, part])
     return result if bias is None else result.add_(bias)
-
-
-def _activate(projected: Tensor, activation: str) -> Tensor:
-    if activation == "relu2":
-        return projected.relu_().square_()
-    gate, up = projected.tensor_split(2, dim=1)
-    if activation == "swiglu":
-        return F.silu(gate).mul_(up)
-    if activation == "geglu":
-        return F.gelu(gate, approximate="tanh").mul_(up)
-    gate.clamp_(max=7.0)
-    return (gate * 1.702).sigmoid_().mul_(gate).mul_(up.clamp_(-7.0, 7.0).add_(1.0))
 
 
 def _as_operand(rows: Tensor, format: WeightFormat) -> Tensor:
@@ -63,15 +54,15 @@ def _scales_by_row(format: WeightFormat, blocks: Tensor | None, height: int) -> 
     """For weights that are made of matrices of `height` rows, each with blocks of its own."""
     if blocks is None or format.block is None:
         return None
-    matrices = blocks.float().unflatten(0, (-1, format.scale_grid(height, 1)[0]))
+    matrices = blocks.unflatten(0, (-1, format.scale_grid(height, 1)[0]))
     return matrices.repeat_interleave(format.block[0], 1)[:, :height].flatten(0, 1)
 
 
 def _expert(problem: Problem, expert: int, rows: Tensor) -> Tensor:
-    format, (_, hidden, intermediate) = problem.weights.format, problem.weights.sizes
+    format, (_, hidden, intermediate) = problem.format, problem.weights.sizes
     w = problem.weights.of_expert(expert)
     scales = _scales_by_row(format, w.gate_up_scales, intermediate)
-    activated = _activate(
+    activated = activate(
         _linear(rows, format, w.gate_up, w.gate_up_bias, scales), problem.activation
     )
     scales = _scales_by_row(format, w.down_scales, hidden)
@@ -82,7 +73,7 @@ def _widened_rows(problem: Problem, part: slice) -> Tensor:
     rows, scales = problem.x[part], problem.x_scales
     if scales is not None:
         return dequantize(rows, scales[part], torch.empty_like(rows, dtype=torch.float64))
-    return _as_operand(rows.double(), problem.weights.format)
+    return _as_operand(rows.double(), problem.format)
 
 
 def run(problem: Problem) -> None:

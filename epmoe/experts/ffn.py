@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from epmoe import jit
+from epmoe.activations import Activation
 from epmoe.checks import ID_DTYPES, check_computable, check_dense, check_tensor, count_argument
 from epmoe.config import FLOAT_DTYPES, FP8, MAX_EXPERTS, fp8_groups
-from epmoe.errors import ConfigError, InputError
+from epmoe.errors import InputError
 from epmoe.experts import cpu
 from epmoe.experts.problem import (
     MAX_ROWS,
@@ -19,21 +20,21 @@ from epmoe.experts.problem import (
     check_weights,
 )
 from epmoe.experts.sm90 import launch as sm90
-from epmoe.formats import format_of
+from epmoe.formats import PLAIN, WeightFormat
 from epmoe.labels import labelled
 
 
-def kernel_family(device: torch.device, dtype: torch.dtype) -> str:
-    """What serves weights of this dtype. Shapes play no part."""
+def kernel_family(device: torch.device, dtype: torch.dtype, format: WeightFormat) -> str:
+    """What serves a model of this dtype. Shapes play no part."""
     if device.type == "cpu":
         return "cpu"
-    return "hopper" if dtype != torch.float32 and jit.architecture(device) == "sm_90a" else "triton"
+    on_tensor_cores = format.operand_dtype(dtype) != torch.float32
+    return "hopper" if on_tensor_cores and jit.architecture(device) == "sm_90a" else "triton"
 
 
-def kernel_name(device: torch.device, dtype: torch.dtype) -> str:
+def kernel_name(device: torch.device, dtype: torch.dtype, format: WeightFormat = PLAIN) -> str:
     """The family and, on a GPU, the weight format."""
-    family = kernel_family(device, dtype)
-    format = format_of(torch.empty(0, 0, dtype=dtype, device="meta"))
+    family = kernel_family(device, dtype, format)
     return family if family == "cpu" else family + format.suffix
 
 
@@ -44,7 +45,7 @@ def expert_ffn(
     gate_up: Tensor,
     down: Tensor,
     *,
-    activation: str = "swiglu",
+    activation: str | Activation = "swiglu",
     out: Tensor | None = None,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
@@ -63,16 +64,17 @@ def expert_ffn(
         counts: `[L]` rows per expert, on the device of `x`. A negative count is taken as 0, and
             rows past A are dropped.
         gate_up: `[L, 2I, H]`, gate first; `[L, I, H]` for "relu2", which has no gate.
-        down: `[L, H, I]`.
-        activation: "swiglu", "geglu", "relu2" or "clamped_swiglu".
+        down: `[L, H, I]`. Both may instead be 4-bit weights from `pack_4bit`, with its scales.
+        activation: "swiglu", "geglu", "relu2", "clamped_swiglu", "situ", or an `Activation`.
         out: `[A, H]`, which may be `x` unless that is FP8. Only the experts' rows are written.
         gate_up_bias: `[L, 2I]`, or `[L, I]` for "relu2".
         down_bias: `[L, H]`.
         scales: `[A, ceil(H/128)]` fp32, if `x` is FP8, as dispatch gives them. The result then has
-            the dtype of `out`, or else bf16. Other rows are quantised for FP8 weights.
+            the dtype of `out`, or else bf16. Other rows are quantised for FP8 weights in blocks.
         gate_up_scales: `[L, 2*ceil(I/128), ceil(H/128)]` fp32, if the weights are FP8: one factor
             for each block of 128 by 128, the gate's blocks first. Half as many for "relu2".
-        down_scales: `[L, ceil(H/128), ceil(I/128)]` fp32, likewise.
+            Or `[L, 2I, 1]`, with a factor for each row.
+        down_scales: `[L, ceil(H/128), ceil(I/128)]` or `[L, H, 1]` fp32, likewise.
         batch_invariant: make a row's bits independent of the other rows, of A and of L.
         tile_order: "row_major", "column_major" or "grouped": the order of an expert's tiles on a
             GPU. It never changes the result.
@@ -88,7 +90,7 @@ def expert_ffn(
     _check_rows(x, counts, scales, weights)
     if tile_order is not None and tile_order not in tuple(TILE_ORDERS):
         raise InputError(f"tile_order must be one of {tuple(TILE_ORDERS)}, got {tile_order!r}")
-    format = weights.format
+    format = weights.format.for_rows(None if scales is None else "fp8")
     if split_k is not None:
         split_k = count_argument("split_k", split_k, MAX_SPLIT_K)
         if split_k > 1 and not format.mainloop.splits_k:
@@ -110,16 +112,14 @@ def expert_ffn(
 
 def solve(problem: Problem) -> Tensor:
     """`expert_ffn` after its checks. The counts are int32."""
-    x, weights = problem.x, problem.weights
+    x, format = problem.x, problem.format
     if not x.shape[0] or not problem.counts.shape[0]:
         return problem.out
-    family = kernel_family(x.device, weights.down.dtype)
+    family = kernel_family(x.device, problem.out.dtype, format)
     if family == "cpu":
         cpu.run(problem)
     elif family == "hopper":
         sm90.run(problem)
-    elif (format := weights.format).triton is None:
-        raise ConfigError(f"{format.name} weights need a Hopper GPU or the CPU, got {x.device}")
     else:
         importlib.import_module(f"epmoe.experts.triton.{format.triton}").run(problem)
     return problem.out
@@ -148,8 +148,9 @@ def _check_rows(x: Tensor, counts: Tensor, scales: Tensor | None, weights: Weigh
     if x.dtype != FP8:
         if scales is not None:
             raise InputError(f"scales were given, but x is {x.dtype}, not {FP8}")
-    elif weights.format.quantize != "fp8":
-        raise InputError(f"x is {FP8}, which {weights.down.dtype} weights cannot multiply")
+    elif (format := weights.format).for_rows("fp8").quantize != "fp8":
+        kind = weights.down.dtype if format.is_plain else format.name
+        raise InputError(f"x is {FP8}, which {kind} weights cannot multiply")
     elif scales is None:
         raise InputError(f"x is {FP8}, so scales must be given")
     else:
@@ -161,7 +162,8 @@ def check_placed(tensors: dict[str, Tensor], device: torch.device) -> None:
     """For those that the kernels read or write where they lie."""
     for name, tensor in tensors.items():
         check_tensor(name, tensor, "...", None, None, device)
-        check_dense(name, tensor, 1 if tensor.is_cpu else 4 if name.endswith("scales") else 16)
+        one_at_a_time = name.endswith("scales") and tensor.dtype == torch.float32
+        check_dense(name, tensor, 1 if tensor.is_cpu else 4 if one_at_a_time else 16)
 
 
 def _overlap(first: Tensor, second: Tensor) -> bool:

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from epmoe.activations import Activation, as_activation, is_gated
 from epmoe.checks import Dtypes, check_tensor
 from epmoe.errors import Error
-from epmoe.formats import WeightFormat, format_of, storage_dtypes
+from epmoe.formats import WHOLE_ROW, WeightFormat, format_of, storage_dtypes
 
-ACTIVATIONS = ("swiglu", "geglu", "relu2", "clamped_swiglu")
 MAX_ROWS = 1 << 30
 MAX_SPLIT_K = 16
 
@@ -50,21 +50,24 @@ class Problem:
     counts: Tensor
     weights: Weights
     out: Tensor
-    activation: str
+    activation: str | Activation
     x_scales: Tensor | None = None
     batch_invariant: bool = False
     tile_order: str | None = None
     split_k: int | None = None
 
+    @property
+    def format(self) -> WeightFormat:
+        return self.weights.format.for_rows(None if self.x_scales is None else "fp8")
 
-def is_gated(activation: str) -> bool:
-    return activation != "relu2"
 
-
-def check_weights(weights: Weights, activation: str, dtypes: Dtypes, error: type[Error]) -> None:
-    """That all fit `down`. `dtypes` are those allowed for biases and for plain weights."""
-    if activation not in ACTIVATIONS:
-        raise error(f"activation must be one of {ACTIVATIONS}, got {activation!r}")
+def check_weights(
+    weights: Weights, activation: str | Activation, dtypes: Dtypes, error: type[Error]
+) -> None:
+    """That all fit `down`. `dtypes` are those allowed for the tensors of the model's dtype."""
+    as_activation(activation, error)
+    if isinstance(weights.down, Tensor) and weights.down.dtype in (torch.uint8, torch.int32):
+        raise error(f"down is {weights.down.dtype}: 4-bit weights must come from pack_4bit")
     check_tensor("down", weights.down, "L, H, I", None, storage_dtypes(), None, error)
     format = weights.format
     experts, hidden, intermediate = format.sizes(weights.down)
@@ -80,8 +83,10 @@ def check_weights(weights: Weights, activation: str, dtypes: Dtypes, error: type
 
     matrices, axis = (2, "2I") if is_gated(activation) else (1, "I")
     stored = dtypes if format.is_plain else format.storage
-    check("down", "L, H, I", (hidden, intermediate // format.packed), stored)
-    check("gate_up", f"L, {axis}, H", (matrices * intermediate, hidden // format.packed), stored)
+    per = f"/{format.packed}" * (format.packed > 1)
+    check("down", f"L, H, I{per}", (hidden, intermediate // format.packed), stored)
+    sizes = matrices * intermediate, hidden // format.packed
+    check("gate_up", f"L, {axis}, H{per}", sizes, stored)
     if weights.gate_up_bias is not None:
         check("gate_up_bias", f"L, {axis}", (matrices * intermediate,), dtypes)
     if weights.down_bias is not None:
@@ -93,9 +98,14 @@ def check_weights(weights: Weights, activation: str, dtypes: Dtypes, error: type
         if scales is not None and format.block is None:
             raise error(f"{name}_scales were given, but {name} is {dtype}, which has no scales")
     if format.block is not None:
-        (tall, wide), kinds = format.block, (format.scale_dtype,)
+        (tall, wide), kinds = format.block, format.scale_dtypes
+        kinds = dtypes if format.scales_have_model_dtype else kinds
         height, width = format.scale_grid(intermediate, hidden)  # gate and up each start a block
-        axes = f"L, {'2*' * (matrices - 1)}ceil(I/{tall}), ceil(H/{wide})"
+        axes = f"L, {'2*' * (matrices - 1)}{_blocks('I', tall)}, {_blocks('H', wide)}"
         check("gate_up_scales", axes, (matrices * height, width), kinds)
-        axes = f"L, ceil(H/{tall}), ceil(I/{wide})"
+        axes = f"L, {_blocks('H', tall)}, {_blocks('I', wide)}"
         check("down_scales", axes, format.scale_grid(hidden, intermediate), kinds)
+
+
+def _blocks(axis: str, size: int) -> str:
+    return {1: axis, WHOLE_ROW: "1"}.get(size, f"ceil({axis}/{size})")

@@ -1,11 +1,12 @@
 """The weights that a `MoELayer` is made of."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from epmoe.activations import Activation
 from epmoe.checks import Shape, check_tensor, is_dense
 from epmoe.config import FLOAT_DTYPES
 from epmoe.errors import ConfigError, Error, InputError
@@ -53,7 +54,6 @@ class Router(Part):
     The other options are those of `route`.
     """
 
-    _own_dtype = "weight", "logit_bias", "bias"
     _never_rounded = "logit_bias", "bias"  # they can be far larger than their differences
 
     def __init__(
@@ -80,6 +80,9 @@ class Router(Part):
             "top_groups": top_groups,
             "scale": scale,
         }
+
+    def _own_dtype(self) -> tuple[str, ...]:
+        return "weight", "logit_bias", "bias"
 
     def _logits(self, x: Tensor, batch_invariant: bool) -> Tensor:
         weight, bias = self._parameter("weight"), self._parameter("logit_bias")
@@ -117,7 +120,6 @@ class ServerRouter(Router):
 class Experts(Part):
     """The weights of a rank's experts, as `expert_ffn` takes them."""
 
-    _own_dtype: ClassVar[tuple[str, ...]] = "gate_up_scales", "down_scales", "gate"
     # Which experts these are, once a layer or a state has said so, and a few of their values then.
     _ids: Ids | None = None
     _sample: Tensor
@@ -127,7 +129,7 @@ class Experts(Part):
         gate_up: Tensor,
         down: Tensor,
         *,
-        activation: str = "swiglu",
+        activation: str | Activation = "swiglu",
         gate_up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
         gate_up_scales: Tensor | None = None,
@@ -145,6 +147,10 @@ class Experts(Part):
     @property
     def _weights(self) -> Weights:
         return Weights._make(map(self._parameter, Weights._fields))
+
+    def _own_dtype(self) -> tuple[str, ...]:
+        cast = self._weights.format.scales_have_model_dtype
+        return ("gate",) if cast else ("gate", "gate_up_scales", "down_scales")
 
     def _form(self) -> list[object]:
         """Differs if the checks of a layer's parts might no longer pass."""
@@ -188,7 +194,7 @@ class Experts(Part):
         if scales is None:
             return expert_ffn(self, rows, counts, rows, batch_invariant)
         y = torch.empty_like(rows, dtype=dtype)
-        if rows.dtype == self._weights.format.operand_dtype(dtype):
+        if rows.dtype == self._weights.format.for_rows("fp8").operand_dtype(dtype):
             return expert_ffn(self, rows, counts, y, batch_invariant, scales)
         valid = slice(len(rows) if rows.is_cuda else int(counts.sum()))
         dequantize(rows[valid], scales[valid], y[valid])
@@ -207,7 +213,7 @@ class SharedExperts(Experts):
         down: Tensor,
         *,
         gate: Tensor | None = None,
-        activation: str = "swiglu",
+        activation: str | Activation = "swiglu",
         gate_up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
         gate_up_scales: Tensor | None = None,

@@ -22,14 +22,17 @@ def read_ids(metadata: Mapping[str, Any]) -> Ids | None:
 
 
 def _is_quantized(tensor: Tensor) -> bool:
-    return tensor.itemsize == 1
+    return tensor.itemsize == 1 or not tensor.is_floating_point()
 
 
 class Part(nn.Module):
     """A cast converts only the tensors that have the model's dtype. It moves the others."""
 
-    _own_dtype: ClassVar[tuple[str, ...]] = ()  # these and quantised weights keep theirs
-    _never_rounded: ClassVar[tuple[str, ...]] = ()  # not by a load either
+    _never_rounded: ClassVar[tuple[str, ...]] = ()  # by a cast or by a load
+
+    def _own_dtype(self) -> tuple[str, ...]:
+        """These tensors and quantised weights keep theirs."""
+        return ()
 
     def _parameter(self, name: str) -> Any:
         """Several times faster than the attribute, which a Module looks for last."""
@@ -39,7 +42,7 @@ class Part(nn.Module):
         kept = {
             id(tensor)
             for name, tensor in self.named_parameters(recurse=False)
-            if name in self._own_dtype or _is_quantized(tensor)
+            if name in self._own_dtype() or _is_quantized(tensor)
         }
 
         def convert(tensor: Tensor) -> Tensor:

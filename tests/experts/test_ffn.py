@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from epmoe import InputError, reference
+from epmoe.activations import ACTIVATIONS, as_activation
 from epmoe.experts import expert_ffn
-from epmoe.experts.problem import ACTIVATIONS, TILE_ORDERS
+from epmoe.experts.problem import TILE_ORDERS
 
 # The error of each row, relative to its norm.
 TOLERANCE = {torch.bfloat16: 8e-3, torch.float16: 1e-3, torch.float32: 3e-6}
@@ -36,7 +37,7 @@ def make_case(
 
     experts, rows = len(counts), sum(counts)
     height = inner if activation == "relu2" else 2 * inner
-    spread = 4.0 if activation == "clamped_swiglu" else 1.0  # to reach the clamps
+    spread = 4.0 if as_activation(activation).limit else 1.0  # to reach the limits
     case = {
         "x": normal(rows + spare_rows, hidden, scale=spread),
         "counts": torch.tensor(counts, dtype=torch.int32, device=device),

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from epmoe import jit
-from epmoe.experts.problem import ACTIVATIONS, TILE_ORDERS, Problem, Weights
+from epmoe.activations import ACTIVATIONS
+from epmoe.experts.problem import TILE_ORDERS, Problem, Weights
 from epmoe.experts.sm90.shapes import Shape
 from experts.test_ffn import NEEDS_GPU, make_case, run_checked
 
@@ -64,7 +65,7 @@ def test_triton_visits_each_tile_once(order):
 @runs_triton
 @pytest.mark.parametrize(
     ("activation", "spare_rows", "split_k"),
-    list(zip(ACTIVATIONS, (0, 500, 5000, 0), (1, 1, 1, 2), strict=True)),
+    list(zip(ACTIVATIONS, (0, 500, 5000, 0, 0), (1, 1, 1, 2, 1), strict=True)),
 )
 def test_triton_matches_the_reference(activation, spare_rows, split_k):
     dtype = torch.float16 if INTERPRETED else torch.bfloat16  # the interpreter lacks bf16

@@ -11,7 +11,8 @@ from layer.test_layer import Model, draw, make_config, tokens
 
 import epmoe
 from epmoe import InputError, expert_ffn, reference
-from epmoe.experts.problem import ACTIVATIONS, TILE_ORDERS
+from epmoe.activations import ACTIVATIONS
+from epmoe.experts.problem import TILE_ORDERS
 from experts.test_ffn import NEEDS_GPU, TOLERANCE, make_case, run_guarded
 
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from epmoe import reference
-from epmoe.experts.problem import ACTIVATIONS, Problem, Weights
+from epmoe.activations import ACTIVATIONS
+from epmoe.experts.problem import Problem, Weights
 from epmoe.experts.triton import gemm_fp8
 from experts.test_ffn_kernels import INTERPRETED, TRITON_DEVICE, interpret, runs_triton, triton
 from experts.test_fp8 import make_fp8_case, run_checked
@@ -25,7 +26,7 @@ def triton_ffn(native, x, counts, out, activation, scales=None, **weights):
 @pytest.mark.parametrize("native", [True, False])
 @pytest.mark.parametrize(
     ("activation", "spare_rows", "quantized"),
-    list(zip(ACTIVATIONS, (0, 500, 3, 500), (True, True, False, False), strict=True)),
+    list(zip(ACTIVATIONS, (0, 500, 3, 500, 0), (True, True, False, False, True), strict=True)),
 )
 def test_kernels_match_the_reference(activation, spare_rows, quantized, native):
     options = {"activation": activation, "spare_rows": spare_rows, "quantized": quantized}

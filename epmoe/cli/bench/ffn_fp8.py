@@ -18,6 +18,7 @@ from epmoe.cli.bench.weights import Weights
 from epmoe.cli.settings import Model
 from epmoe.config import FP8, FP8_GROUP, fp8_groups
 from epmoe.experts import kernel_name
+from epmoe.formats import BLOCK_FP8
 from epmoe.quantization import quantize
 
 _TOLERANCE = 0.08  # rounding the activation to FP8 gives about 0.027
@@ -130,6 +131,6 @@ def measure_ffn_fp8(model: Model, tokens: int, ranks: int, contest: Contest, see
     outcome = contest.outcome
     outcome.work = problem.work
     contest.race(problem.contenders(), problem.rotation)
-    outcome.settings[OURS] = kernel_name(contest.team.device, FP8)
+    outcome.settings[OURS] = kernel_name(contest.team.device, torch.bfloat16, BLOCK_FP8)
     errors = dict(problem.errors)
     outcome.facts |= {"rows": problem.rows, "error": errors.pop(OURS, None), "peers_error": errors}

@@ -9,16 +9,23 @@ DEVICE float times_sigmoid(float value, float argument) {
   return value * share;
 }
 
+// Not tanh.approx, whose error is as large as fp16's rounding.
+DEVICE float soft_capped(float value, float limit) {
+  return limit ? limit * tanhf(value * (1 / limit)) : value;
+}
+
 // Clamps are comparisons, which let a NaN through as PyTorch does.
 DEVICE float activate(float gate, float up) {
   if constexpr (ACTIVATION == swiglu) {
     return times_sigmoid(gate, gate) * up;
   } else if constexpr (ACTIVATION == geglu) {
     return times_sigmoid(gate, gate * (1.5957691216f + 0.0713548163f * gate * gate)) * up;
+  } else if constexpr (ACTIVATION == situ) {
+    return times_sigmoid(soft_capped(gate, LIMIT), gate) * soft_capped(up, UP_LIMIT);
   } else {
-    gate = gate > 7.0f ? 7.0f : gate;
-    up = up > 7.0f ? 7.0f : up < -7.0f ? -7.0f : up;
-    return times_sigmoid(gate, 1.702f * gate) * (up + 1.0f);
+    gate = gate > LIMIT ? LIMIT : gate;
+    up = up > LIMIT ? LIMIT : up < -LIMIT ? -LIMIT : up;
+    return times_sigmoid(gate, ALPHA * gate) * (up + BETA);
   }
 }
 

@@ -7,8 +7,9 @@ from pathlib import Path
 import torch
 
 from epmoe import jit
+from epmoe.activations import is_gated
 from epmoe.config import fp8_groups
-from epmoe.experts.problem import TILE_ORDERS, Problem, Weights, is_gated
+from epmoe.experts.problem import TILE_ORDERS, Problem, Weights
 from epmoe.experts.sm90.shapes import (
     LARGE_TOKENS_A,
     SCHEDULER_WORDS,
@@ -140,7 +141,8 @@ class GroupedGemms:
 def run(problem: Problem) -> None:
     x, scales, counts, weights = problem.x, problem.x_scales, problem.counts, problem.weights
     capacity, options = x.shape[0], (problem.batch_invariant, problem.split_k)
-    shape = choose_shape(weights, problem.out.dtype, problem.activation, capacity, *options)
+    form = problem.format, problem.out.dtype, problem.activation
+    shape = choose_shape(weights, *form, capacity, *options)
     clear, kernel = load(shape, x.device)
     if x.dtype != shape.operand:
         from epmoe.experts.triton.gemm_fp8 import quantized_rows  # imports Triton

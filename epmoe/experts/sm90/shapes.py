@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 
 from epmoe import jit
-from epmoe.experts.problem import Weights, is_gated
+from epmoe.activations import Activation, as_activation, is_gated, kernel_parameters
+from epmoe.experts.problem import Weights
 from epmoe.formats import PLAIN, WeightFormat
 
 SCHEDULER_WORDS = 32  # so that the tile counter has a cache line to itself
@@ -66,7 +67,7 @@ class Shape(NamedTuple):
     dtype: torch.dtype  # of the result
     hidden: int
     intermediate: int
-    activation: str = "swiglu"
+    activation: str | Activation = "swiglu"
     gate_up_bias: bool = False
     down_bias: bool = False
     splits: tuple[int, int] = (1, 1)
@@ -101,7 +102,8 @@ class Shape(NamedTuple):
             "VALUE": jit.dtype_name(self.dtype),
             "HIDDEN": self.hidden,
             "INTERMEDIATE": self.intermediate,
-            "ACTIVATION": self.activation,
+            "ACTIVATION": as_activation(self.activation).name,
+            **{key.upper(): repr(x) for key, x in kernel_parameters(self.activation).items()},
             "GEMM1_HAS_BIAS": self.gate_up_bias,
             "GEMM2_HAS_BIAS": self.down_bias,
             "GATHERED": self.gathered,
@@ -124,14 +126,15 @@ class Shape(NamedTuple):
 
 def choose_shape(
     weights: Weights,
+    format: WeightFormat,
     dtype: torch.dtype,
-    activation: str,
+    activation: str | Activation,
     capacity: int,
     batch_invariant: bool,
     split_k: int | None = None,
 ) -> Shape:
     """The host knows only the room for rows, which is often several times their number."""
-    format, (experts, hidden, intermediate) = weights.format, weights.sizes
+    experts, hidden, intermediate = weights.sizes
     small = capacity // experts <= SMALL.block_m and not batch_invariant
     if format.mainloop.tokens_are_a:
         tiling = SMALL_TOKENS_A if small else LARGE_TOKENS_A

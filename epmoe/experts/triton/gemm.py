@@ -9,7 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from epmoe import jit
-from epmoe.experts.problem import TILE_ORDERS, Problem, is_gated
+from epmoe.activations import is_gated
+from epmoe.experts.problem import TILE_ORDERS, Problem
 from epmoe.experts.triton import run_kernel
 
 

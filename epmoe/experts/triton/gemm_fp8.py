@@ -12,8 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from epmoe import jit
+from epmoe.activations import is_gated
 from epmoe.config import FP8, FP8_GROUP, fp8_groups
-from epmoe.experts.problem import TILE_ORDERS, Problem, is_gated
+from epmoe.experts.problem import TILE_ORDERS, Problem
 from epmoe.experts.triton import run_kernel
 from epmoe.experts.triton.gemm import Tiling, activate, expert_slots, find_tile, lay_out_experts
 

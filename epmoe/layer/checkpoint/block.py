@@ -178,7 +178,7 @@ class Block:
 
         weights = read_in(packed, name, (*FLOATS, layout.dtype))
         scales = read_in(block, name + layout.scales_suffix, layout.scale_dtypes)
-        return weights, scales.to(format.scale_dtype)
+        return weights, scales.to(format.scale_dtypes[0])
 
     def intermediate(self, down: str, axes: int) -> int:
         """I, from the stored shape of `down`."""

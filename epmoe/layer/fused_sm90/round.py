@@ -22,14 +22,16 @@ from epmoe.routing.few_tokens import FewTokenRouter
 
 def fusion_obstacle(exchange: Exchange, experts: Experts) -> str | None:
     """What a fused round needs and does not have here."""
-    config, dtype = exchange.config, experts.down.dtype
+    config = exchange.config
+    format = experts._weights.format.for_rows(config.quantize)
     if exchange.transport not in ("nvshmem", "symm_mem"):
         return f"the transport 'nvshmem' or 'symm_mem', got {exchange.transport!r}"
-    if kernel_family(exchange.device, dtype) != "hopper":
-        found = f"{dtype} on {jit.architecture(exchange.device)}"
-        return f"bf16, fp16 or FP8 experts on a Hopper GPU, got {found}"
-    if config.quantize != (wanted := experts._weights.format.quantize):
-        return f"quantize={wanted!r} for {dtype} experts, got {config.quantize!r}"
+    if kernel_family(exchange.device, config.dtype, format) != "hopper":
+        found = f"{format.operand_dtype(config.dtype)} on {jit.architecture(exchange.device)}"
+        return f"bf16, fp16 or FP8 rows on a Hopper GPU, got {found}"
+    if config.quantize != format.quantize:
+        kind = experts.down.dtype if format.is_plain else format.name
+        return f"quantize={format.quantize!r} for {kind} experts, got {config.quantize!r}"
     return None
 
 
@@ -180,7 +182,10 @@ class FusedRound(Round):
     def _staged_shape(self, experts: Experts, capacity: int) -> Shape:
         """What `expert_ffn` would run."""
         weights, dtype = experts._weights, self._config.dtype
-        return choose_shape(weights, dtype, experts.activation, capacity, self._invariant)
+        # Shared experts get x itself, where the others get what a dispatch would bring.
+        quantize = None if isinstance(experts, SharedExperts) else self._config.quantize
+        form = weights.format.for_rows(quantize), dtype, experts.activation
+        return choose_shape(weights, *form, capacity, self._invariant)
 
     def _zeros(self, words: int) -> Tensor:
         return torch.zeros(words, dtype=torch.int32, device=self._device)
@@ -191,7 +196,7 @@ class FusedRound(Round):
         """`[S, T, H]`. `quantized` has the addresses of x's quantised copy and of its scales."""
         weights, count, tokens = shared._weights, len(shared.down), len(x)
         operand = quantized if weights.format.quantize else (x.data_ptr(), 0)
-        if operand is None or kernel_family(x.device, shared.down.dtype) != "hopper":
+        if operand is None or kernel_family(x.device, x.dtype, weights.format) != "hopper":
             return shared._run_on_all(x.detach(), self._invariant)
         rows, scales = operand
         y, capacity = x.new_empty((count, *x.shape)), count * tokens
