@@ -12,6 +12,7 @@ from torch import Tensor
 
 from epmoe.activations import Activation, as_activation
 from epmoe.config import FP8_GROUP, MoEConfig
+from epmoe.errors import InputError
 from epmoe.formats import format_of
 from epmoe.placement import map_experts
 
@@ -40,8 +41,12 @@ def route(
         shared_by_infinite = torch.where(infinite, 0.0, -torch.inf)
         known = torch.where(infinite.any(-1, keepdim=True), shared_by_infinite, known)
         scores = known.softmax(-1).nan_to_num(0.0)
-    else:
+    elif scoring == "sigmoid":
         scores = known.sigmoid()
+    elif scoring == "sqrt_softplus":
+        scores = F.softplus(known.nan_to_num().double()).sqrt().float()
+    else:
+        raise InputError(f"the reference has no scoring {scoring!r}")
     keys = logits if bias is None else torch.where(logits.isnan(), logits, scores + bias.float())
     order = _best_first(keys)
     if groups is not None:
@@ -57,7 +62,7 @@ def route(
     weights = scores.gather(1, ids)
     if renormalize:
         weights = (weights / weights.sum(-1, keepdim=True)).nan_to_num(0.0)
-    return weights * scale, ids.int()
+    return (weights * scale).nan_to_num(), ids.int()
 
 
 def group_by_expert(ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:

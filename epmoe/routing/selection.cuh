@@ -5,11 +5,14 @@
 
 namespace selection {
 
+enum class Scoring { SOFTMAX, SIGMOID, SQRT_SOFTPLUS };  // the table of scorings.py
+
 using Logit = JIT_LOGIT;
 using Bias = JIT_BIAS;
 constexpr int EXPERTS = JIT_EXPERTS;
 constexpr int TOP_K = JIT_TOP_K;
-constexpr bool SOFTMAX = JIT_SOFTMAX;  // otherwise sigmoid
+constexpr Scoring SCORING = Scoring::JIT_SCORING;
+constexpr bool SOFTMAX = SCORING == Scoring::SOFTMAX;  // the others score each logit by itself
 constexpr bool RENORMALIZE = JIT_RENORMALIZE;
 constexpr bool BIASED = JIT_BIASED;
 constexpr int GROUPS = JIT_GROUPS;  // of experts; 1 if the model has none
@@ -181,6 +184,21 @@ DEVICE float softmax_term(float logit, float peak) {
   return expf(logit == peak ? 0.0f : fmaxf(logit - peak, LOWEST_FLOAT));
 }
 
+// +inf counts as the largest float, and NaN stays NaN.
+DEVICE float sqrt_softplus(float logit) {
+  constexpr float TAIL = 20.0f;  // beyond it softplus(x) is x, or exp(x) on the left
+  // On the left, softplus underflows long before its root does.
+  const float power = expf(logit > -TAIL ? logit : 0.5f * logit);
+  const float root = sqrtf(logit > TAIL ? fminf(logit, -LOWEST_FLOAT) : log1pf(power));
+  return logit > -TAIL ? root : power;
+}
+
+// The score of a scoring other than softmax. `FAST` allows what is close enough to rank by.
+template <bool FAST> DEVICE float own_score(float logit) {
+  if constexpr (SCORING == Scoring::SQRT_SOFTPLUS) return sqrt_softplus(logit);
+  else return FAST ? __fdividef(1.0f, 1.0f + __expf(-logit)) : 1.0f / (1.0f + expf(-logit));
+}
+
 // By a whole warp, for one row of logits. Lane k gets the k-th expert.
 struct Selection {
   u32 expert;
@@ -213,7 +231,7 @@ struct Selection {
       float merit = values[i];
       // Fast arithmetic is close enough to rank by; `weight` computes the scores anew.
       if (BIASED && SOFTMAX && merit == merit) merit = __fdividef(terms[i], total) + shifts[i];
-      if (BIASED && !SOFTMAX) merit = __fdividef(1.0f, 1.0f + __expf(-merit)) + shifts[i];
+      if (BIASED && !SOFTMAX) merit = own_score<true>(merit) + shifts[i];
       merits[i] = to_ordered(merit);
       keys[i] = share.holds(i) ? make_key(merits[i], share.expert(i)) : 0;
     }
@@ -224,12 +242,13 @@ struct Selection {
   // By the whole warp too.
   DEVICE float weight(const Logit* row, float scale) const {
     const float logit = to_float(row[expert]);
-    float score = SOFTMAX ? softmax_term(logit, peak) : 1.0f / (1.0f + expf(-logit));
+    float score = SOFTMAX ? softmax_term(logit, peak) : own_score<false>(logit);
     if (threadIdx.x % 32 >= TOP_K || logit != logit) score = 0.0f;
     const float sum = RENORMALIZE ? sum_over_lanes<TOP_K>(score) : total;
     if (threadIdx.x % 32 >= TOP_K) return 0.0f;
     if (RENORMALIZE || SOFTMAX) score /= sum > 0.0f ? sum : 1.0f;
-    return score * scale;
+    constexpr bool MAY_OVERFLOW = SCORING == Scoring::SQRT_SOFTPLUS && !RENORMALIZE;
+    return MAY_OVERFLOW ? fminf(fmaxf(score * scale, LOWEST_FLOAT), -LOWEST_FLOAT) : score * scale;
   }
 };
 

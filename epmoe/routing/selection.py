@@ -22,10 +22,10 @@ from epmoe.jit import (
     sm_count,
 )
 from epmoe.labels import labelled
+from epmoe.routing.scorings import FLOAT32_MAX, SCORINGS, shares
 
 MAX_PAIRS = (1 << 31) - 1  # results number the (token, k) pairs in int32
 _MIN_WARPS = 4  # one for each of an SM's schedulers
-_FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
 class _Rule(NamedTuple):
@@ -33,7 +33,7 @@ class _Rule(NamedTuple):
 
     experts: int
     top_k: int
-    softmax: bool
+    scoring: str
     renormalize: bool
     groups: int
     top_groups: int
@@ -84,10 +84,10 @@ def route(
 ) -> tuple[Tensor, ...]:
     """Weights (fp32) and ids (int32), both [T, top_k], from router logits [T, E].
 
-    Ids come best first, and the lower id wins a tie. `scoring` is "softmax" or "sigmoid".
-    `bias` [E] shifts the selection and never the weights. With `groups`, only the `top_groups`
-    best groups are eligible: a group's score is the sum of its two best biased scores or, without
-    a bias, its best score. `scale` multiplies the weights after renormalising.
+    Ids come best first, and the lower id wins a tie. `scoring` is "softmax", "sigmoid" or
+    "sqrt_softplus". `bias` [E] shifts the selection and never the weights. With `groups`, only the
+    `top_groups` best groups are eligible: a group's score is the sum of its two best biased scores
+    or, without a bias, its best score. `scale` multiplies the weights after renormalising.
 
     Whatever the logits hold, a row's ids are distinct and in range and its weights are finite:
     a NaN logit ranks last and weighs 0. No gradient flows through the weights.
@@ -102,7 +102,7 @@ def route(
         check_tensor("bias", bias, "E", (experts,), FLOAT_DTYPES, logits.device)
         check_computable("bias", bias)
     factor = scale if type(scale) is float else real_number(scale)
-    if not abs(factor) <= _FLOAT32_MAX:
+    if not abs(factor) <= FLOAT32_MAX:
         raise InputError(f"scale must be a number that is finite in fp32, got {scale!r}")
     check_flag("return_source_rows", return_source_rows)
     run = _route_on_gpu if logits.is_cuda else _route_on_cpu
@@ -125,8 +125,8 @@ def _checked_rule(
     if not 1 <= experts <= MAX_EXPERTS:
         raise InputError(f"logits must have 1 to {MAX_EXPERTS} experts, got {experts}")
     top_k = count_argument("top_k", top_k, MAX_TOP_K)
-    if scoring not in ("softmax", "sigmoid"):
-        raise InputError(f"scoring must be 'softmax' or 'sigmoid', got {scoring!r}")
+    if not isinstance(scoring, str) or scoring not in SCORINGS:
+        raise InputError(f"scoring must be one of {tuple(SCORINGS)}, got {scoring!r}")
     check_flag("renormalize", renormalize)
     if groups is None and top_groups is None:
         groups = top_groups = 1
@@ -142,7 +142,7 @@ def _checked_rule(
     eligible = experts // groups * top_groups
     if top_k > eligible:
         raise InputError(f"top_k={top_k} is above the {eligible} eligible experts")
-    return _Rule(experts, top_k, scoring == "softmax", renormalize, groups, top_groups)
+    return _Rule(experts, top_k, scoring, renormalize, groups, top_groups)
 
 
 def _sort_keys(values: Tensor) -> Tensor:
@@ -164,30 +164,21 @@ def _eligible_experts(merits: Tensor, rule: _Rule, leaders: int) -> Tensor:
     return mask.repeat_interleave(size, 1)
 
 
-def _shares(terms: Tensor) -> Tensor:
-    total = terms.sum(1, keepdim=True)
-    return terms / total.masked_fill(total == 0, 1.0)
-
-
 def _route_on_cpu(
     logits: Tensor, bias: Tensor | None, rule: _Rule, scale: float, source_rows: bool
 ) -> tuple[Tensor, ...]:
     logits = logits.detach().float().contiguous()
     unknown = logits.isnan()
     known = logits.masked_fill(unknown, -math.inf)
-    if rule.softmax:
-        peak = known.amax(1, keepdim=True).clamp(min=-_FLOAT32_MAX)
-        scores = _shares((known - peak).masked_fill(known == peak, 0.0).exp())
-    else:
-        # The last bit of torch.sigmoid depends on a value's place in the batch.
-        scores = (1 + (-known).exp()).reciprocal()
+    scores = SCORINGS[rule.scoring](known)
     merits = logits if bias is None else (scores + bias.detach()).masked_fill(unknown, math.nan)
     keys = _sort_keys(merits)
     if rule.groups > 1:
         keys *= _eligible_experts(merits, rule, leaders=1 if bias is None else 2)
     ids = keys.topk(rule.top_k).indices
     weights = scores.gather(1, ids)
-    results = (_shares(weights) if rule.renormalize else weights) * scale, ids.int()
+    weights = (shares(weights) if rule.renormalize else weights) * scale
+    results = weights.clamp(-FLOAT32_MAX, FLOAT32_MAX), ids.int()
     if not source_rows:
         return results
     rows = torch.arange(ids.numel(), dtype=torch.int32, device="cpu")
@@ -205,6 +196,7 @@ def _source(
     chunk = math.gcd(share, group_size, 16 // dtype.itemsize)
     constants: Constants = {
         **{name.upper(): value for name, value in rule._asdict().items()},
+        "SCORING": rule.scoring.upper(),
         "LOGIT": dtype_name(dtype),
         "BIASED": bias_dtype is not None,
         "BIAS": dtype_name(bias_dtype or torch.float32),
@@ -305,8 +297,9 @@ def _route_on_gpu(
 
 def example_sources(arch: str) -> list[KernelSource]:
     return [
-        _source(_Rule(160, 8, True, True, 1, 1), torch.bfloat16, None, 8),
-        _source(_Rule(160, 6, True, False, 8, 3), torch.float16, None, 1),
-        _source(_Rule(256, 8, False, True, 8, 4), torch.float32, torch.float32, 8),
-        _source(_Rule(240, 22, True, True, 40, 5), torch.float32, torch.bfloat16, 8),
+        _source(_Rule(160, 8, "softmax", True, 1, 1), torch.bfloat16, None, 8),
+        _source(_Rule(160, 6, "softmax", False, 8, 3), torch.float16, None, 1),
+        _source(_Rule(256, 8, "sigmoid", True, 8, 4), torch.float32, torch.float32, 8),
+        _source(_Rule(240, 22, "softmax", True, 40, 5), torch.float32, torch.bfloat16, 8),
+        _source(_Rule(32, 6, "sqrt_softplus", False, 1, 1), torch.float32, torch.float32, 8),
     ]

@@ -6,6 +6,7 @@ import torch
 
 from epmoe import InputError, reference
 from epmoe.routing import route
+from epmoe.routing.scorings import SCORINGS
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -15,6 +16,8 @@ MODELS = {
     "glm_4_5": (160, 8, dict(scoring="sigmoid", bias=True, scale=2.5)),
     "deepseek_v2": (160, 6, dict(groups=8, top_groups=3, renormalize=False, scale=16.0)),
     "deepseek_v3": (256, 8, dict(scoring="sigmoid", bias=True, groups=8, top_groups=4, scale=2.5)),
+    "deepseek_v4": (256, 6, dict(scoring="sqrt_softplus", bias=True, scale=1.5)),
+    "unbounded": (40, 9, dict(scoring="sqrt_softplus", renormalize=False, groups=4, top_groups=2)),
     "kimi_k2": (384, 8, dict(scoring="sigmoid", bias=True, groups=1, top_groups=1, scale=2.827)),
     "olmoe": (64, 8, dict(renormalize=False)),
     "mixtral": (8, 2, {}),
@@ -53,7 +56,10 @@ def assert_matches_reference(logits, top_k, **options):
     expected_weights, expected_ids = reference.route(logits.cpu(), top_k, **on_cpu)
     torch.testing.assert_close(ids.cpu(), expected_ids, rtol=0, atol=0)
     tolerance = 1e-6 * abs(options.get("scale", 1.0))
-    torch.testing.assert_close(weights.cpu(), expected_weights, rtol=0, atol=tolerance)
+    size = (expected_weights / options.get("scale", 1.0)).clamp(min=1)  # of a score above 1
+    torch.testing.assert_close(
+        weights.cpu() / size, expected_weights / size, rtol=0, atol=tolerance
+    )
 
 
 def with_special_values(logits):
@@ -101,7 +107,7 @@ def test_random_shapes_and_options(device, seed):
     assert_matches_reference(
         with_special_values(3 * torch.randn(9, groups * size)).to(device, draw.choice(DTYPES)),
         draw.randint(1, min(32, size * top_groups)),
-        scoring=draw.choice(["softmax", "sigmoid"]),
+        scoring=draw.choice(list(SCORINGS)),
         renormalize=draw.random() < 0.5,
         bias=draw.choice([None, bias]),
         groups=groups,
@@ -118,7 +124,25 @@ def test_worked_example(device):
     assert weights.flatten().tolist() == pytest.approx(expected, abs=1e-6)
 
 
-@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+def test_sqrt_softplus_worked_example(device):
+    rows = [[0.0, 25.0, 100.0, -1.0], [nan, inf, 0.0, inf], [nan, -inf, -inf, nan]]
+    options = dict(scoring="sqrt_softplus", bias=torch.tensor([9.0, 0, -6, 0], device=device))
+    weights, ids = route(torch.tensor(rows, device=device), 3, scale=1.5, **options)
+    assert ids.tolist() == [[0, 1, 2], [1, 3, 2], [1, 2, 0]]
+    expected = [1.5 * score / 15.8325546 for score in (0.8325546, 5, 10)] + [0.75, 0.75, 0, 0, 0, 0]
+    assert weights.flatten().tolist() == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_sqrt_softplus_over_the_whole_range(device, renormalize):
+    logits = torch.arange(-170.0, 130.0, 0.25).view(-1, 8)
+    logits[-2:, 0] = torch.tensor([3e38, inf])
+    for scale in (1.0, -3e38):
+        options = dict(scoring="sqrt_softplus", renormalize=renormalize, scale=scale)
+        assert_matches_reference(logits.to(device), 4, **options)
+
+
+@pytest.mark.parametrize("scoring", SCORINGS)
 def test_logits_keep_their_order_where_scores_cannot(device, scoring):
     after_one = torch.tensor(1.0).nextafter(torch.tensor(2.0)).item()
     rows = [[-900, -500, 0, -700], [50, 70, 60, 80], [1, after_one, 1e-45, 0], [-3e38, 3e38, 0, 1]]
@@ -128,7 +152,7 @@ def test_logits_keep_their_order_where_scores_cannot(device, scoring):
     assert_matches_reference(logits, 3, scoring=scoring)
 
 
-@pytest.mark.parametrize("model", ["deepseek_v3", "odd_groups", "biased_softmax"])
+@pytest.mark.parametrize("model", ["deepseek_v3", "deepseek_v4", "odd_groups", "biased_softmax"])
 def test_bias_that_is_not_finite(device, model):
     experts, top_k, options = model_case(model, device)
     options["bias"][:3] = torch.tensor([inf, nan, -inf])
@@ -235,6 +259,7 @@ def test_bias_on_another_device():
         (dict(top_k=9), "top_k=9 is above the 8 eligible"),
         (dict(top_k=5, groups=4, top_groups=2), "top_k=5 is above the 4 eligible"),
         (dict(scoring="relu"), "got 'relu'"),
+        (dict(scoring=["softmax"]), r"one of .*'sqrt_softplus'.*got \['softmax'\]"),
         (dict(renormalize="no"), "renormalize must be True or False"),
         (dict(return_source_rows=None), "return_source_rows must be True or False"),
         (dict(bias=0.5), "bias must be a tensor"),
