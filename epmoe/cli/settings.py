@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from epmoe import ConfigError, InputError, route
+from epmoe import Activation, ConfigError, InputError, route
 from epmoe.checks import whole_number
 from epmoe.config import FLOAT_DTYPES
 from epmoe.exchange import TRANSPORTS
+from epmoe.formats import WeightFormat
 
 _PACKAGE = Path(__file__).parents[1]
 # The wheel carries the folder inside the package; a checkout has it beside the package.
@@ -46,6 +47,18 @@ class Model:
     groups: int | None = None
     top_groups: int | None = None
     scale: float = 1.0
+
+    @property
+    def expert_activation(self) -> Activation:
+        return Activation(self.activation)
+
+    def check_sizes(self, format: WeightFormat) -> None:
+        for name, size in (("hidden", self.hidden), ("intermediate", self.intermediate)):
+            if size % format.size_multiple:
+                raise ConfigError(
+                    f"with {format.name} weights, model.{name} must be a multiple of "
+                    f"{format.size_multiple}, got {size}"
+                )
 
     def route_options(self) -> dict[str, Any]:
         """The keyword arguments of `route`, but for `bias`."""

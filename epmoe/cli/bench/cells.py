@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from epmoe.cli.four_bit import FOUR_BIT
 from epmoe.cli.settings import Model
 
 EXCHANGE_STAGES = ("exchange_rank", "exchange_expert")
-FFN_STAGES = ("ffn", "ffn_fp8")
+FFN_STAGES = ("ffn", "ffn_fp8", "ffn_w4")
 RACED_STAGES = ("route", "group", *EXCHANGE_STAGES, *FFN_STAGES, "layer")
 COST_STAGES = ("host", "host_layer", "compile", "growth")
 DEFAULT_STAGES = RACED_STAGES + COST_STAGES
 STAGES = (*DEFAULT_STAGES, "layer_link", "serve")
-BOTH_FORMATS = ("layer", "layer_link", "serve")  # whose cells in FP8 have the variant "fp8"
+WEIGHTS = ("bf16", "fp8", *FOUR_BIT)
+SEVERAL_FORMATS = ("ffn_w4", "layer", "layer_link", "serve")  # whose variant names the weights
 ONE_TOKEN_US = {None: 26, "fp8": 20}  # the most for a Qwen3-30B layer on one H200, by variant
 SERVER_TOKENS = 8192  # what a server sizes its exchange for
 DECODE_SEQUENCES, PREFILL_TOKENS = (1, 8, 32, 128), 4096  # the steps of `serve`
@@ -110,6 +112,15 @@ def standard_cells(default: Model, deepseek: Model, qwen: Model) -> list[Cell]:
     ]
 
 
+def four_bit_cells(deepseek: Model, kimi: Model, gpt_oss: Model) -> list[Cell]:
+    """The standard cells of `ffn_w4`."""
+    return [
+        Cell("ffn_w4", model, tokens, 8, variant, 1.25 if tokens <= 128 else 1.0)
+        for model, variant in ((deepseek, "mxfp4"), (kimi, "int4"), (gpt_oss, "mxfp4"))
+        for tokens in (8, 128, 4096)
+    ]
+
+
 def _serve_cells(
     model: Model, variant: str | None, single: float, small: float, large: float
 ) -> list[Cell]:
@@ -154,6 +165,8 @@ def _with(cells: list[Cell], key: str, value: Any) -> list[Cell]:
 def scaled_for_cpu(cell: Cell) -> Cell:
     """A cell that a laptop ends in a moment. Targets are for GPUs, so it has none."""
     step = 16 if cell.is_fp8 else 8
+    if cell.variant in FOUR_BIT:
+        step = FOUR_BIT[cell.variant].size_multiple
     hidden, intermediate = (
         -(-size // (32 * step)) * step for size in (cell.model.hidden, cell.model.intermediate)
     )

@@ -8,9 +8,10 @@ from epmoe import ConfigError
 from epmoe.cli import compose, launch
 from epmoe.cli.bench import records
 from epmoe.cli.bench.cells import (
-    BOTH_FORMATS,
     RACED_STAGES,
+    SEVERAL_FORMATS,
     Cell,
+    four_bit_cells,
     scaled_for_cpu,
     select,
     standard_cells,
@@ -22,6 +23,7 @@ from epmoe.cli.bench.serve import stage as serve
 from epmoe.cli.bench.settings import BenchSettings
 from epmoe.cli.failure import Ending
 from epmoe.cli.folder import RunFolder
+from epmoe.cli.four_bit import FOUR_BIT
 from epmoe.cli.processes import ranks_per_gpu
 from epmoe.cli.progress import progress_bar, say
 from epmoe.cli.sweep import Job, run_command
@@ -40,10 +42,13 @@ def chosen_cells(settings: BenchSettings) -> list[Cell]:
         if model.intermediate < 8 or model.intermediate % 8:
             raise ConfigError(f"intermediate must be a multiple of 8, got {model.intermediate}")
     every = standard_cells(*map(compose.load_model, ("default", "deepseek_v3", "qwen3_30b")))
-    if settings.weights:
-        fp8 = settings.weights == "fp8"
-        every = [c for c in every if c.stage not in BOTH_FORMATS or c.is_fp8 == fp8]
+    every += four_bit_cells(*map(compose.load_model, ("deepseek_v3", "kimi_k2", "gpt_oss_120b")))
+    if kind := settings.weights:
+        every = [
+            c for c in every if c.stage not in SEVERAL_FORMATS or kind == (c.variant or "bf16")
+        ]
     cells = select(every, settings.stage_list, model, settings.token_list, settings.rank_list)
+    cells = [cell for cell in cells if _holds_shape(cell, named=settings.stages is not None)]
     if not cells:
         stages = ", ".join(settings.stage_list)
         cause = "exist, but " if set(settings.stage_list) & set(RACED_STAGES) else "are fixed, and "
@@ -55,6 +60,18 @@ def chosen_cells(settings: BenchSettings) -> list[Cell]:
     if any(cell.stage == "serve" for cell in cells):
         serve.check_machine(settings)
     return cells if settings.on_gpu else [scaled_for_cpu(cell) for cell in cells]
+
+
+def _holds_shape(cell: Cell, named: bool) -> bool:
+    """Whether the cell's weights can have its shape. A stage that was `named` must be run."""
+    try:
+        if cell.variant in FOUR_BIT:
+            cell.model.check_sizes(FOUR_BIT[cell.variant])
+    except ConfigError:
+        if named:
+            raise
+        return False
+    return True
 
 
 class _Report:

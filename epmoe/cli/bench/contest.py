@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -55,6 +56,7 @@ class Outcome:
     timings: dict[str, Timing] = field(default_factory=dict)
     settings: dict[str, str] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)
+    tracebacks: dict[str, str] = field(default_factory=dict)  # of the problems that were raised
     # The least work, for the floor: "copied", "read" and "linked" bytes, and "operations".
     work: dict[str, float] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)  # further fields of the record
@@ -82,6 +84,7 @@ class Contest:
             self.outcome.problems[name] = self.ruled_out[name]
             return None
         self.announce(name)
+        key = name if setting is None else f"{name} {setting}"
         value = problem = None
         try:
             value = action()
@@ -92,11 +95,13 @@ class Contest:
             # If the CUDA context is lost this raises again, and the process ends.
             problem = self.team.share_failure(describe(error))
             if isinstance(error, Unavailable):
-                setting = None
+                key = name
+            elif not isinstance(error, WrongResult):
+                self.outcome.tracebacks[key] = traceback.format_exc()
         self.announce(None)
         if problem is None:
             return value
-        self.outcome.problems[name if setting is None else f"{name} {setting}"] = problem
+        self.outcome.problems[key] = problem
         return None
 
     def enter(self, name: str, timing: Timing, setting: str | None = None) -> None:

@@ -32,7 +32,7 @@ from epmoe.experts import kernel_name
 DEEP_GEMM = "vllm.third_party.deep_gemm"
 DEEP_GEMM_LARGEST_BLOCK = 256
 FEW_ROWS = 96  # for each expert: up to here, DeepGEMM's masked layout is at its best
-_TOLERANCE = 0.015  # three roundings to bf16 give about 0.004
+TOLERANCE = 0.015  # three roundings to bf16 give about 0.004
 
 
 class RankRows:
@@ -46,6 +46,7 @@ class RankRows:
         team: Team,
         generator: torch.Generator,
         fp8: bool = False,
+        weight_bytes: float = 2,
     ) -> None:
         self.model, self.team = model, team
         self.experts = experts = -(-model.num_experts // ranks)
@@ -56,8 +57,8 @@ class RankRows:
         self.mean_rows = -(-self.rows // experts)
         self.capacity = max(self.rows, tokens * ranks * min(model.top_k, experts))
         expert_values, row_values = 3 * model.hidden * model.intermediate, self.rows * model.hidden
-        input_values = int(self.counts.count_nonzero()) * expert_values + row_values
-        input_bytes = input_values * (1 if fp8 else 2)
+        input_bytes = int(self.counts.count_nonzero()) * expert_values * weight_bytes
+        input_bytes += row_values * (1 if fp8 else 2)
         self.work = {
             "read": input_bytes + 2.0 * row_values,
             "fp8_operations" if fp8 else "operations": 2.0 * self.rows * expert_values,
@@ -72,6 +73,14 @@ class RankRows:
         shifts = (sizes.cumsum(0) - sizes) - (counts.cumsum(0) - counts)
         places = torch.arange(self.rows, device=counts.device) + shifts.repeat_interleave(counts)
         return places.int(), torch.repeat_interleave(sizes).int()
+
+    def blocks(self, tile_rows: int) -> Blocks:
+        """For kernels that gather their rows."""
+        places, experts = self._padding(tile_rows)
+        row_of_place = torch.full_like(experts, self.rows)
+        row_of_place[places] = torch.arange(self.rows, dtype=torch.int32, device=places.device)
+        tile_experts = experts[::tile_rows].contiguous()
+        return Blocks(row_of_place, tile_experts, experts.new_tensor([len(experts)]))
 
     def _deep_gemm_padding(self, layout: str) -> tuple[Tensor, Tensor]:
         if layout == "masked":
@@ -136,7 +145,7 @@ class FfnProblem(RankRows):
         return reference.expert_ffn(self.x[0], self.counts, self.gate_up[0], self.down[0]).float()
 
     def verify(self, y: Tensor) -> None:
-        require_close_rows(y[: self.rows], self.expected, _TOLERANCE)
+        require_close_rows(y[: self.rows], self.expected, TOLERANCE)
 
     def ours(self, **options: Any) -> Call:
         return lambda number: expert_ffn(
@@ -162,12 +171,7 @@ class FfnProblem(RankRows):
 
     def vllm(self, tiles: Tiles) -> Call:
         kernel = import_peer(VLLM_KERNEL, self.team)
-        activate = self._activation()
-        places, experts = self._padding(tiles.m)
-        padded, block_experts = len(experts), experts[:: tiles.m].contiguous()
-        row_of_place = torch.full_like(experts, self.rows)
-        row_of_place[places] = torch.arange(self.rows, dtype=torch.int32, device=places.device)
-        blocks = Blocks(row_of_place, block_experts, experts.new_tensor([padded]))
+        activate, blocks = self._activation(), self.blocks(tiles.m)
 
         def gemm(x: Tensor, weights: Tensor) -> Tensor:
             out = x.new_empty(self.rows, weights.shape[1])

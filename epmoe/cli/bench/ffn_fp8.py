@@ -29,7 +29,7 @@ class Fp8FfnProblem(RankRows):
 
     def __init__(self, model: Model, tokens: int, ranks: int, team: Team, seed: int = 0) -> None:
         generator = team.generator(seed)
-        super().__init__(model, tokens, ranks, team, generator, fp8=True)
+        super().__init__(model, tokens, ranks, team, generator, fp8=True, weight_bytes=1)
         self.errors: dict[str, float] = {}
         self.x, self.scales, self.weights = [], [], []
         for _ in range(self.rotation.sets):

@@ -51,6 +51,7 @@ def make_record(
         "spread_us": {name: [time.low, time.high] for name, time in outcome.timings.items()},
         "settings": outcome.settings,
         "problems": outcome.problems,
+        **({"tracebacks": outcome.tracebacks} if outcome.tracebacks else {}),
         **outcome.facts,
         "gpu": gpu,
         "shared_gpu": shared_gpu,

@@ -5,7 +5,7 @@ from typing import Any
 
 from epmoe import ConfigError
 from epmoe.checks import whole_number
-from epmoe.cli.bench.cells import DEFAULT_STAGES, STAGES
+from epmoe.cli.bench.cells import DEFAULT_STAGES, STAGES, WEIGHTS
 from epmoe.cli.settings import Common, Model, one_of
 from epmoe.config import MAX_RANKS, MAX_TOKENS
 
@@ -36,7 +36,7 @@ class BenchSettings(Common):
         for ranks in self.rank_list:
             whole_number("ranks", ranks, 1, MAX_RANKS)
         if self.weights is not None:
-            one_of("weights", self.weights, ("bf16", "fp8"))
+            one_of("weights", self.weights, WEIGHTS)
         whole_number("samples", self.samples, 3, 1000)
 
     @property

@@ -14,7 +14,9 @@ from epmoe.cli.bench.contest import OURS, Contest, import_peer
 from epmoe.cli.bench.exchange import measure_exchange
 from epmoe.cli.bench.ffn import DEEP_GEMM, FfnProblem, measure_ffn
 from epmoe.cli.bench.ffn_fp8 import Fp8FfnProblem, measure_ffn_fp8
+from epmoe.cli.bench.ffn_w4 import W4FfnProblem, measure_ffn_w4
 from epmoe.cli.bench.flashinfer import build_library
+from epmoe.cli.bench.humming import HUMMING
 from epmoe.cli.bench.layer import compile_peers, measure_layer
 from epmoe.cli.bench.link import measure_link
 from epmoe.cli.bench.round_trip import ExchangeProblem, config_for
@@ -60,6 +62,8 @@ def measure(cell: Cell, contest: Contest, settings: Common) -> None:
         measure_ffn(model, cell.tokens, cell.ranks, contest, seed)
     elif cell.stage == "ffn_fp8":
         measure_ffn_fp8(model, cell.tokens, cell.ranks, contest, seed)
+    elif cell.stage == "ffn_w4":
+        measure_ffn_w4(model, cell.tokens, cell.ranks, str(cell.variant), contest, seed)
     elif cell.stage == "layer":
         measure_layer(cell, contest, seed, **options)
     elif cell.stage == "layer_link":
@@ -108,16 +112,20 @@ def load_peers(cells: Sequence[Cell], team: Team) -> None:
         loads.append(partial(vllm_operators, team))
     if stages & {"exchange_rank", "exchange_expert"}:
         loads.append(partial(build_library, team))
-    if stages & {*FFN_STAGES, "layer"}:
+    if stages & {"ffn", "ffn_fp8", "layer"}:
         loads += [partial(import_peer, module, team) for module in (VLLM_KERNEL, DEEP_GEMM)]
+    if "ffn_w4" in stages:
+        loads.append(partial(import_peer, f"{HUMMING}.transform", team))
     for load in loads:
         with suppress(Exception):
             load()
 
 
 def _compile_ffn(cell: Cell, team: Team, seed: int) -> None:
-    kind = Fp8FfnProblem if cell.is_fp8 else FfnProblem
-    problem = kind(cell.model, cell.tokens, cell.ranks, team, seed)
+    kind: Callable[..., Any] = Fp8FfnProblem if cell.is_fp8 else FfnProblem
+    if cell.stage == "ffn_w4":
+        kind = partial(W4FfnProblem, kind=str(cell.variant))
+    problem = kind(cell.model, cell.tokens, cell.ranks, team, seed=seed)
     for contender in reversed(problem.contenders()):  # DeepGEMM's take longest
         with suppress(Exception):
             if contender.cached:

@@ -1,6 +1,7 @@
-"""Random weights of a rank's experts, in bf16 or in FP8."""
+"""Random weights of a rank's experts, in bf16 or in FP8, and the form of 4-bit ones."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +11,14 @@ from epmoe.cli.settings import Model
 from epmoe.config import FP8, fp8_groups
 
 _CODE_DEVIATION = 110.0  # the largest of a block's values is then about FP8's largest
+
+
+class Published(NamedTuple):
+    """One matrix of each expert in 4 bits, as `pack_4bit` takes it, and its bias."""
+
+    codes: Tensor
+    scales: Tensor
+    bias: Tensor | None
 
 
 @dataclass(frozen=True)
