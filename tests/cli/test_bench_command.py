@@ -40,6 +40,7 @@ def run_bench(folder, *arguments, status=0, **variables):
 
 def test_every_stage_is_timed_beside_its_peers_and_its_floor(tmp_path, device):
     records, output = run_bench(tmp_path, f"device={device}", *SMALL)
+    assert [records.pop(4)["variant"] for _ in range(2)] == ["mxfp4", "int4"]
     assert [record["stage"] for record in records] == RACED
     for record in records:
         assert FIELDS <= set(record) and record["format"] == 1
