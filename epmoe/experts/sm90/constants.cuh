@@ -23,6 +23,9 @@ constexpr bool GATHERED = JIT_GATHERED;
 #define MAINLOOP_HEADER JIT_MAINLOOP_HEADER               // defines `Consumer` and `weight_scales`
 constexpr u32 OPERAND_BYTES = JIT_OPERAND_BYTES;          // of a value in x and in intermediate
 constexpr u32 WEIGHT_ATOM_BYTES = JIT_WEIGHT_ATOM_BYTES;  // of a weight row, for 128 bytes of x
+// If not 0, weights and their scales lie in strips of 8 rows, as packing.py describes.
+constexpr u32 SCALE_ATOM_BYTES = JIT_SCALE_ATOM_BYTES;  // of a row's scales, for 128 bytes of x
+constexpr bool CHANNEL_SCALED = JIT_CHANNEL_SCALED;     // a weight row has one scale
 constexpr u32 GATE_ROWS = JIT_GATE_ROWS;       // a tile alternates so many gate rows and up rows
 constexpr bool SCALED = JIT_SCALED;            // each stage brings scales for its rows and weights
 constexpr bool TOKENS_ARE_A = JIT_TOKENS_ARE_A;  // wgmma's 64-row operand; otherwise weights are

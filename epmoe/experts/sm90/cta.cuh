@@ -66,6 +66,8 @@ DEVICE SharedStorage& prepare_cta(const TensorMaps& maps) {
       prefetch_tensormap(maps.x), prefetch_tensormap(maps.gate_up);
       prefetch_tensormap(maps.intermediate);
     }
+    if (warp == 0 && IN_STRIPS) prefetch_tensormap(maps.gate_up_scales);
+    if (warp == 1 && IN_STRIPS) prefetch_tensormap(maps.down_scales);
     if (warp == 4) {
       prefetch_tensormap(maps.down), s.published.init(1);
       if (GATHERED) init_all(s.targets_full, 32), init_all(s.targets_empty, 4 * CONSUMERS);

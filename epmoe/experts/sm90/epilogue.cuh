@@ -1,5 +1,5 @@
 // The epilogue where weights are wgmma's A operand, so an accumulator is the output transposed:
-// split-K, bias, activation, and the transposition back through shared memory.
+// split-K, scales, bias, activation, and the transposition back through shared memory.
 #pragma once
 #include "experts/sm90/activation.cuh"
 #include "experts/sm90/pipeline.cuh"
@@ -55,23 +55,25 @@ class Writer {
   DEVICE Writer(u32 buffers, u32 warpgroup) : buffers(buffers), warpgroup(warpgroup) {}
 
   template <class G, class Fragments>
-  DEVICE void write(Fragments fragments, const Tile& tile, u32 first_channel, const Value* biases,
-                    const OutputRows<G>& output) {
+  DEVICE void write(Fragments fragments, const Params& p, const Tile& tile, u32 first_channel,
+                    float sum_factor, const OutputRows<G>& output) {
     // A gated GEMM's weights arrive as 8 gate rows, their 8 up rows, and so on, which puts both
     // halves of a channel in one thread.
     constexpr u32 VECTORS = G::GATED ? 4 : 8;  // of 16 bytes, in an output row
     constexpr u32 ROWS_PER_STORE = G::GATED ? 32 : 16;
     const u32 thread = threadIdx.x % 128, warp = thread / 32, lane = thread % 32;
 
-    float bias[2] = {};
-    if constexpr (G::HAS_BIAS) {
+    float factor[2] = {sum_factor, sum_factor}, bias[2] = {};
 #pragma unroll
-      for (u32 half = 0; half < 2; ++half) {
-        const u32 channel = first_channel + 8 * (G::GATED ? warp : 2 * warp + half) + lane / 4;
-        const u64 row = G::GATED ? 2 * tile.expert + half : tile.expert;
-        if (channel < G::WIDTH) bias[half] = to_float(biases[row * G::WIDTH + channel]);
-      }
+    for (u32 half = 0; half < 2; ++half) {
+      const u32 channel = first_channel + 8 * (G::GATED ? warp : 2 * warp + half) + lane / 4;
+      const u64 at = u64(G::GATED ? 2 * tile.expert + half : tile.expert) * G::WIDTH + channel;
+      if (CHANNEL_SCALED && channel < G::WIDTH) factor[half] = scales_of<G>(p)[at];
+      if (G::HAS_BIAS && channel < G::WIDTH) bias[half] = to_float(biases_of<G>(p)[at]);
     }
+    const auto finished = [&](float sum, u32 half) {
+      return G::HAS_BIAS ? fmaf(sum, factor[half], bias[half]) : sum * factor[half];
+    };
     // Neither stmatrix nor the loads after it have bank conflicts.
     const auto swizzled = [](u32 row, u32 vector) {
       return 16 * (row * VECTORS + (vector ^ row * VECTORS / 8 % VECTORS));
@@ -94,8 +96,7 @@ class Writer {
 #pragma unroll
         for (u32 j = 0; j < ROWS_PER_STORE / 8; ++j) {
           float4 v = fragments((top + i * ROWS_PER_STORE) / 8 + j);
-          if constexpr (G::HAS_BIAS)
-            v = {v.x + bias[0], v.y + bias[0], v.z + bias[1], v.w + bias[1]};
+          v = {finished(v.x, 0), finished(v.y, 0), finished(v.z, 1), finished(v.w, 1)};
           if constexpr (G::GATED) {
             matrices[j] = pack_pair<Value>(activate(v.x, v.z), activate(v.y, v.w));
           } else {

@@ -91,12 +91,15 @@ class GroupedGemms:
         self._scale_bytes = 4 * fp8_groups(shape.intermediate) if shape.format.quantize else 0
         split_k = max(shape.splits)
         self._partial_bytes = (split_k > 1) * shape.n_slices() * split_k * tiling.block_m * 64 * 4
-        down = weights_map(weights.down, shape, False)
-        self.launch.args.maps = TensorMaps(
-            x=down,  # until `read_rows`: a kernel that gathers only prefetches this descriptor
-            gate_up=weights_map(weights.gate_up, shape, is_gated(shape.activation)),
-            down=down,
-        )
+        gated, atom_bytes = is_gated(shape.activation), shape.weight_atom_bytes
+        # x until `read_rows`: a kernel that gathers only prefetches this descriptor.
+        self._maps.x = self._maps.down = weights_map(weights.down, shape, False, atom_bytes)
+        self._maps.gate_up = weights_map(weights.gate_up, shape, gated, atom_bytes)
+        if atom_bytes := shape.scale_atom_bytes:
+            first, second = weights.gate_up_scales, weights.down_scales
+            assert first is not None and second is not None
+            self._maps.gate_up_scales = weights_map(first, shape, gated, atom_bytes)
+            self._maps.down_scales = weights_map(second, shape, False, atom_bytes)
         self.launch.args.p = Params(
             gate_up=weights.gate_up.data_ptr(),
             gate_up_bias=jit.address(weights.gate_up_bias),

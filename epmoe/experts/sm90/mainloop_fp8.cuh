@@ -1,5 +1,6 @@
 // The consumer for FP8 weights with a scale for each 128 x 128 block. A warpgroup multiplies 64
 // tokens by two such blocks in each stage, and promotes each product to fp32 with its scales.
+// Weights that have a scale for each row instead get it in the epilogue.
 //
 // Tokens are wgmma's A operand here. So a thread needs only two tokens' scales in a stage, and four
 // lanes hold all 128 activations that share a scale when the epilogue quantises them.
@@ -22,7 +23,11 @@ template <class G> DEVICE const float* weight_scales(const Params& p, const Tile
   const u32 n_block = tile.n_block * CLUSTER + cta_rank();
   const u64 matrix = G::GATED ? 2 * tile.expert + half : tile.expert;
   const u64 row = matrix * HEIGHT + min(G::GATED ? n_block : 2 * n_block + half, HEIGHT - 1);
-  return (G::SECOND ? p.down_scales : p.gate_up_scales) + row * G::K_BLOCKS;
+  return scales_of<G>(p) + row * G::K_BLOCKS;
+}
+
+DEVICE float block_scale(const StageScales& scales, u32 block) {
+  return CHANNEL_SCALED ? 1 : scales.weights[block];
 }
 
 // Two neighbouring values of a row, as they are stored.
@@ -86,7 +91,7 @@ struct Operands {
     const u32 token = 64 * half + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
 #pragma unroll
     for (u32 i = 0; i < 4; ++i)
-      factors[i / 2][i % 2] = scales.weights[i / 2] * scales.rows[token + i % 2 * 8];
+      factors[i / 2][i % 2] = block_scale(scales, i / 2) * scales.rows[token + i % 2 * 8];
   }
 };
 
@@ -132,8 +137,8 @@ class Consumer {
     if (warp_uniform(warp_top() >= tile.rows)) return;
     const u32 n_block = tile.n_block * CLUSTER + cta_rank();
     if constexpr (G::GATED) {
-      add_biases<G>(p, acc[0], 2 * tile.expert, channels_in(n_block));
-      add_biases<G>(p, acc[1], 2 * tile.expert + 1, channels_in(n_block));
+      finish_sums<G>(p, acc[0], 2 * tile.expert, channels_in(n_block));
+      finish_sums<G>(p, acc[1], 2 * tile.expert + 1, channels_in(n_block));
 #pragma unroll
       for (u32 i = 0; i < 64; ++i) acc[0][i] = activate(acc[0][i], acc[1][i]);
       quantize(p, tile, acc[0], n_block);
@@ -142,7 +147,7 @@ class Consumer {
 #pragma unroll
       for (u32 half = 0; half < 2; ++half) {
         const u32 block = 2 * n_block + half;
-        add_biases<G>(p, acc[half], tile.expert, channels_in(block));
+        finish_sums<G>(p, acc[half], tile.expert, channels_in(block));
         if constexpr (G::SECOND) {
           store<Value>(output, tile, acc[half], block);
         } else {
@@ -227,7 +232,8 @@ class Consumer {
       float factors[4];
 #pragma unroll
       for (u32 i = 0; i < 4; ++i)
-        factors[i] = scales.weights[warpgroup] * scales.rows[i / 2 * 8 + lane() % 4 * 2 + i % 2];
+        factors[i] =
+            block_scale(scales, warpgroup) * scales.rows[i / 2 * 8 + lane() % 4 * 2 + i % 2];
       wgmma_wait_all();
       release_stage(s, pipe.stage);
       fence_accumulator(partials[0]), fence_accumulator(partials[1]);
@@ -264,7 +270,7 @@ class Consumer {
       memcpy(values[half], fours, sizeof fours);
       const u32 matrix = G::GATED ? 2 * tile.expert + half : tile.expert;
       const u32 first = 128 * (G::GATED ? n_block : 2 * n_block + half) + lane() % 16 * 8;
-      add_biases<G>(p, values[half], matrix, [&](u32 i) { return first + i; });
+      finish_sums<G>(p, values[half], matrix, [&](u32 i) { return first + i; });
     }
     first_warpgroups_sync<CONSUMERS>();  // the next tile may enter it
 #pragma unroll
@@ -292,15 +298,15 @@ class Consumer {
   }
 
   template <class G, u32 N, class ChannelOf>
-  static DEVICE void add_biases(const Params& p, float (&values)[N], u64 matrix,
-                                ChannelOf channel_of) {
-    if constexpr (G::HAS_BIAS) {
-      const Value* biases = (G::SECOND ? p.down_bias : p.gate_up_bias) + matrix * G::WIDTH;
+  static DEVICE void finish_sums(const Params& p, float (&values)[N], u64 matrix,
+                                 ChannelOf channel_of) {
+    const Value* biases = biases_of<G>(p) + matrix * G::WIDTH;
+    const float* scales = scales_of<G>(p) + matrix * G::WIDTH;
 #pragma unroll
-      for (u32 i = 0; i < N; ++i) {
-        const u32 channel = channel_of(i);
-        if (channel < G::WIDTH) values[i] += to_float(biases[channel]);
-      }
+    for (u32 i = 0; i < N; ++i) {
+      const u32 channel = channel_of(i);
+      if (CHANNEL_SCALED && channel < G::WIDTH) values[i] = __fmul_rn(values[i], scales[channel]);
+      if (G::HAS_BIAS && channel < G::WIDTH) values[i] += to_float(biases[channel]);
     }
   }
 

@@ -7,6 +7,7 @@
 
 struct TensorMaps {
   TensorMap x, gate_up, intermediate, down;
+  TensorMap gate_up_scales, down_scales;  // of weights in strips
 };
 
 struct Params {
@@ -28,6 +29,14 @@ struct Params {
   u32 lead;            // with GATHERED; see scheduler.cuh
   u32 one_block_each;  // with GATHERED: every expert is likely to get just one M block
 };
+
+template <class G> DEVICE const Value* biases_of(const Params& p) {
+  return G::SECOND ? p.down_bias : p.gate_up_bias;
+}
+
+template <class G> DEVICE const float* scales_of(const Params& p) {
+  return G::SECOND ? p.down_scales : p.gate_up_scales;
+}
 
 enum SchedulerWord { NEXT_TILE, ENDED_CTAS };
 
@@ -76,11 +85,20 @@ DEVICE u32* finished_tiles(const Params& p, const Tile& tile) {
   return p.counters + SCHEDULER_WORDS + tile.m_block;
 }
 
-// A stage is K_ATOMS atoms. Each holds BLOCK_N weight rows, then the tile's token rows.
+// A stage is K_ATOMS atoms. Each holds BLOCK_N weight rows, then the tile's token rows. But weights
+// in strips come before the atoms, as [strip][atom], and then their scales do likewise.
+constexpr bool IN_STRIPS = SCALE_ATOM_BYTES > 0;
+constexpr u32 WEIGHT_BYTES = K_ATOMS * BLOCK_N * (WEIGHT_ATOM_BYTES + SCALE_ATOM_BYTES);
+constexpr u32 STRIP_CODE_BYTES = K_ATOMS * BLOCK_N * WEIGHT_ATOM_BYTES;
+constexpr u32 STRIP_BYTES = IN_STRIPS ? ceil_div(WEIGHT_BYTES, 1024) * 1024 : 0;
+
 __host__ __device__ constexpr u32 atom_bytes(u32 rows) {
-  return (BLOCK_N * WEIGHT_ATOM_BYTES / 128 + rows) * 128;
+  return !IN_STRIPS * BLOCK_N * WEIGHT_ATOM_BYTES + rows * 128;
 }
-static_assert(PIPELINE_BYTES >= 2 * K_ATOMS * atom_bytes(BLOCK_M));
+__host__ __device__ constexpr u32 stage_bytes(u32 rows) {
+  return STRIP_BYTES + K_ATOMS * atom_bytes(rows);
+}
+static_assert(PIPELINE_BYTES >= 2 * stage_bytes(BLOCK_M));
 
 // A warp's position in the ring of stages, whose size and number are set at run time.
 struct PipelineState {
@@ -98,8 +116,11 @@ struct PipelineState {
     for (stage += k_blocks; stage >= stages; stage -= stages) parity ^= 1;
   }
 
+  DEVICE u32 strips(SharedStorage& s) const { return weights(s, 0) - STRIP_BYTES; }
+
   DEVICE u32 weights(SharedStorage& s, u32 atom) const {
-    return smem_address(s.pipeline) + (stage * K_ATOMS + atom) * atom_size;
+    const u32 atoms_before = (stage * K_ATOMS + atom) * atom_size;
+    return smem_address(s.pipeline) + atoms_before + (stage + 1) * STRIP_BYTES;
   }
 
   DEVICE u32 rows(SharedStorage& s, u32 atom) const { return weights(s, atom) + atom_bytes(0); }

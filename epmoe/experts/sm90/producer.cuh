@@ -8,6 +8,13 @@ template <u32 ATOM_BYTES> DEVICE u32 k_coordinate(u32 k_block, u32 atom) {
   return (k_block * K_ATOMS + atom) * (ATOM_BYTES / 2);
 }
 
+// A stage's weights are a box for each atom, or one box of strips. Those have 8-byte elements, so
+// an atom of a strip's 8 rows is as many elements as it is bytes of one row.
+constexpr u32 WEIGHT_BOXES = IN_STRIPS ? 1 : K_ATOMS;
+DEVICE u32 weight_coordinate(u32 k_block, u32 box) {
+  return k_coordinate<(IN_STRIPS ? 2 : 1) * WEIGHT_ATOM_BYTES>(k_block, box);
+}
+
 // Whether GEMM 1 has written all of an M block's intermediate rows.
 DEVICE bool gemm1_done(u32 finished) { return finished == Gemm1::TILES_PER_M_BLOCK * CLUSTER; }
 
@@ -41,8 +48,7 @@ DEVICE void schedule_tiles(SharedStorage& s, const Params& p, Counts counts, u32
   u32 listed = p.experts;
   if constexpr (RENUMBERED) listed = counts.size();
   TileScheduler scheduler(counts, listed, p.capacity, p.group_m);
-  const u32 stage_bytes = K_ATOMS * atom_bytes(scheduler.max_boxes * BOX_M);
-  const u32 stages = min(PIPELINE_BYTES / stage_bytes, MAX_STAGES);
+  const u32 stages = min(PIPELINE_BYTES / stage_bytes(scheduler.max_boxes * BOX_M), MAX_STAGES);
   for (u32 n = 0, published = 0;; ++n) {
     Tile tile = scheduler.tile(warp_uniform(index), GATHERED ? p.lead : ~0u);
     if constexpr (RENUMBERED) tile.expert = counts.expert(tile.expert);
@@ -80,12 +86,12 @@ DEVICE void schedule_tiles(SharedStorage& s, const Params& p, Counts counts, u32
   }
 }
 
-// Calls `use(coordinates...)` for one atom of weights, in the form that `weights_map` in
+// Calls `use(coordinates...)` for one box of weights, in the form that `weights_map` in
 // tensor_maps.py gives them.
 template <class Use>
 DEVICE void with_weight_box(bool in_gemm2, u32 expert, u32 n_block, u32 k, Use use) {
   if (!Gemm1::GATED || in_gemm2) {
-    use(k, n_block * BLOCK_N, expert);
+    use(k, n_block * (IN_STRIPS ? BLOCK_N / 8 : BLOCK_N), expert);
   } else if constexpr (2 * GATE_ROWS == BLOCK_N) {
     use(k, n_block * GATE_ROWS, 2 * expert);
   } else {
@@ -114,10 +120,8 @@ struct PrefetchBox {
 
 DEVICE void prefetch_gate_up(const TensorMap& map, u32 expert, u32 n_block, u32 k_block) {
 #pragma unroll
-  for (u32 atom = 0; atom < K_ATOMS; ++atom) {
-    const u32 k = k_coordinate<WEIGHT_ATOM_BYTES>(k_block, atom);
-    with_weight_box(false, expert, n_block, k, PrefetchBox{map});
-  }
+  for (u32 box = 0; box < WEIGHT_BOXES; ++box)
+    with_weight_box(false, expert, n_block, weight_coordinate(k_block, box), PrefetchBox{map});
 }
 
 // While the first rows cross the link, so many K blocks of the first tiles' weights come into L2.
@@ -139,12 +143,18 @@ DEVICE void load_weights(SharedStorage& s, const TensorMaps& maps, const Params&
     for (u32 k_block = tile.k_begin; k_block < tile.k_end; ++k_block, pipe.advance()) {
       s.empty[pipe.stage].wait(pipe.parity ^ 1);
       MBarrier& full = s.full[pipe.stage];
-      full.arrive_expect_tx(K_ATOMS * BLOCK_N * WEIGHT_ATOM_BYTES);
+      full.arrive_expect_tx(WEIGHT_BYTES);
       const TensorMap& map = tile.in_gemm2 ? maps.down : maps.gate_up;
 #pragma unroll
-      for (u32 atom = 0; atom < K_ATOMS; ++atom) {
-        const u32 k = k_coordinate<WEIGHT_ATOM_BYTES>(k_block, atom);
-        const LoadBox load = {map, pipe.weights(s, atom), full, policy};
+      for (u32 box = 0; box < WEIGHT_BOXES; ++box) {
+        const LoadBox load = {map, IN_STRIPS ? pipe.strips(s) : pipe.weights(s, box), full, policy};
+        with_weight_box(tile.in_gemm2, tile.expert, n_block, weight_coordinate(k_block, box), load);
+      }
+      if constexpr (IN_STRIPS) {
+        // Later stages want the rest of these cache lines.
+        const LoadBox load = {tile.in_gemm2 ? maps.down_scales : maps.gate_up_scales,
+                              pipe.strips(s) + STRIP_CODE_BYTES, full, l2_cache_policy(false)};
+        const u32 k = k_block * K_ATOMS * SCALE_ATOM_BYTES;
         with_weight_box(tile.in_gemm2, tile.expert, n_block, k, load);
       }
       // Or HBM would idle while the head start is read from L2.
@@ -170,7 +180,7 @@ struct ScaleLoader {
   }
 
   DEVICE void load_next(const Params& p, bool in_gemm2, StageScales& target) {
-    if (lane < 2) cp_async_4(target.weights + lane, weights);
+    if (!CHANNEL_SCALED && lane < 2) cp_async_4(target.weights + lane, weights);
 #pragma unroll
     for (u32 top = 0; top < BLOCK_M; top += 32) {
       const float* source = rows + (in_gemm2 ? top : top * Gemm1::K_BLOCKS);

@@ -7,7 +7,7 @@ import torch
 from epmoe import jit
 from epmoe.activations import Activation, as_activation, is_gated, kernel_parameters
 from epmoe.experts.problem import Weights
-from epmoe.formats import PLAIN, WeightFormat
+from epmoe.formats import PLAIN, WHOLE_ROW, WeightFormat
 
 SCHEDULER_WORDS = 32  # so that the tile counter has a cache line to itself
 CACHED_RUNS = 384
@@ -84,6 +84,13 @@ class Shape(NamedTuple):
         stored = self.dtype if self.format.is_plain else self.format.storage[0]
         return 128 // self.operand.itemsize * stored.itemsize // self.format.packed
 
+    @property
+    def scale_atom_bytes(self) -> int:
+        """Only for weights in strips, whose scales come by TMA too."""
+        if self.format.strip == 1:
+            return 0
+        return self.format.scale_grid(1, 64)[1] * self.format.scale_dtypes[0].itemsize
+
     def threads(self) -> int:
         return 128 * self.tiling.consumers + 32 * (2 + self.tiling.gather_warps)
 
@@ -110,6 +117,9 @@ class Shape(NamedTuple):
             "MAINLOOP_HEADER": f'"experts/sm90/{mainloop.header}"',
             "OPERAND_BYTES": self.operand.itemsize,
             "WEIGHT_ATOM_BYTES": self.weight_atom_bytes,
+            "SCALE_ATOM_BYTES": self.scale_atom_bytes,
+            "CHANNEL_SCALED": self.format.block == (1, WHOLE_ROW),
+            "DECODER": mainloop.decoder or "void",
             "GATE_ROWS": mainloop.gate_rows,
             "SCALED": self.format.quantize is not None,
             "TOKENS_ARE_A": mainloop.tokens_are_a,

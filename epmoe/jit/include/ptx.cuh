@@ -137,6 +137,13 @@ DEVICE void st_global_no_allocate_v4(void* address, uint4 v, bool enabled) {
 // Shared memory is addressed by its 32-bit offset.
 DEVICE u32 smem_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+template <u32 BYTES> DEVICE u32 ld_shared(u32 address) {
+  u32 v;
+  if constexpr (BYTES == 2) asm volatile("ld.shared.u16 %0, [%1];" : "=r"(v) : "r"(address) : "memory");
+  else asm volatile("ld.shared.u32 %0, [%1];" : "=r"(v) : "r"(address) : "memory");
+  return v;
+}
+
 DEVICE uint4 ld_shared_v4(u32 address) {
   uint4 v;
   asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -180,6 +187,13 @@ DEVICE u16 pack_e4m3x2(float low, float high) {
   u16 codes;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
   return codes;
+}
+
+// To two fp16 values. From sm_89 on.
+DEVICE u32 unpack_e4m3x2(u16 codes) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  return pair;
 }
 
 DEVICE float fp16_to_float(u16 bits) {

@@ -74,7 +74,8 @@ DEVICE void gather_tile(SharedStorage& s, const Params& p, PipelineState& pipe, 
     if constexpr (SCALED) {
       StageScales& target = s.scales[pipe.stage];
       const float* scales = inbox.scales() + k_block;
-      if (lane == 0) cp_async_4(target.weights + gather_warp, my_weight_scales + k_block);
+      if (!CHANNEL_SCALED && lane == 0)
+        cp_async_4(target.weights + gather_warp, my_weight_scales + k_block);
 #pragma unroll
       for (u32 i = 0; i < PASSES / 8; ++i) {
         const u32 row = 8 * PASS_ROWS * i + found_row;

@@ -68,6 +68,48 @@ DEVICE void wgmma_16bit(float (&acc)[SIZE], u64 weights, u64 tokens, u32 accumul
   WGMMA_IF(208) WGMMA_IF(224) WGMMA_IF(240) WGMMA_IF(256)
 }
 
+// A thread's part of an A operand in registers, for K = 16. fragment[2j + h] is the pair of values
+// at row 16 (t / 32) + 8h + t % 32 / 4 and column 8j + 2 (t % 4).
+using Fragment = u32[4];
+
+// The fragment's operands follow the accumulator's, so their numbers depend on n.
+#define WGMMA_RS(n, type, a0, a1, a2, a3)                                                     \
+  asm volatile("{.reg .pred add; setp.ne.u32 add, %2, 0;"                                     \
+               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" ACC_##n   \
+               "}, {%" #a0 ",%" #a1 ",%" #a2 ",%" #a3 "}, %1, add, 1, 1, 0;}"                 \
+               : "+r"(unused), "+l"(tokens), "+r"(accumulate), BOUND_##n                      \
+               : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]) : "memory");
+
+#define WGMMA_RS_IF(n, ...)                                                    \
+  if constexpr (N == n && same_type<T, bf16>) WGMMA_RS(n, "bf16", __VA_ARGS__) \
+  if constexpr (N == n && same_type<T, fp16>) WGMMA_RS(n, "f16", __VA_ARGS__)
+
+// Issues one instruction, over K = 16. The caller fences before it and commits after it.
+template <class T, int N>
+DEVICE void wgmma_16bit(Accumulator& acc, const Fragment& weights, u64 tokens, u32 accumulate) {
+  u32 unused = 0;
+  WGMMA_RS_IF(16, 11, 12, 13, 14) WGMMA_RS_IF(32, 19, 20, 21, 22)
+  WGMMA_RS_IF(48, 27, 28, 29, 30) WGMMA_RS_IF(64, 35, 36, 37, 38)
+  WGMMA_RS_IF(80, 43, 44, 45, 46) WGMMA_RS_IF(96, 51, 52, 53, 54)
+  WGMMA_RS_IF(112, 59, 60, 61, 62) WGMMA_RS_IF(128, 67, 68, 69, 70)
+  WGMMA_RS_IF(144, 75, 76, 77, 78) WGMMA_RS_IF(160, 83, 84, 85, 86)
+  WGMMA_RS_IF(176, 91, 92, 93, 94) WGMMA_RS_IF(192, 99, 100, 101, 102)
+  WGMMA_RS_IF(208, 107, 108, 109, 110) WGMMA_RS_IF(224, 115, 116, 117, 118)
+  WGMMA_RS_IF(240, 123, 124, 125, 126) WGMMA_RS_IF(256, 131, 132, 133, 134)
+}
+
+// Emits nothing. It keeps the compiler from computing the fragment after a wgmma_fence.
+DEVICE void fence_fragment(Fragment& a) {
+  asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])::"memory");
+}
+
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int PENDING> DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
 // Of a K-major operand in shared memory: rows of 128 bytes, with the 128-byte swizzle.
 DEVICE u64 wgmma_descriptor(u32 address, u32 stride_of_8_rows = 1024) {
   constexpr u64 SWIZZLE_128B = 1ull << 62;
@@ -80,7 +122,7 @@ DEVICE u64 wgmma_vector_descriptor(u32 address) {
   return 1ull << 32 | 1u << 16 | (address & 0x3ffff) / 16;
 }
 
-DEVICE void wgmma_wait_all() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+DEVICE void wgmma_wait_all() { wgmma_wait<0>(); }
 
 // Emits nothing. It keeps the compiler from moving a use of the accumulator above a wait.
 DEVICE void fence_accumulator(Accumulator& acc) { asm volatile("" : BOUND_256::"memory"); }
@@ -123,7 +165,15 @@ DEVICE void wgmma_fp8(AccumulatorN16& acc, u64 weights, u64 tokens) {
 
 DEVICE void fence_accumulator(AccumulatorN16& acc) { asm volatile("" : BOUND_16::"memory"); }
 
-// Stores four 8 x 8 matrices. Lane i gives the address of row i % 8 of matrix i / 8.
+// Loads four 8 x 8 matrices. Lane i gives the address of row i % 8 of matrix i / 8.
+DEVICE void ldmatrix(u32 (&matrices)[4], u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
+               : "r"(address)
+               : "memory");
+}
+
+// Stores four 8 x 8 matrices, likewise.
 DEVICE void stmatrix(u32 address, const u32 (&matrices)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
                "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
