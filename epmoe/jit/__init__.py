@@ -1,6 +1,7 @@
 """Compile, cache and launch CUDA source. Importing this needs no GPU and no CUDA library."""
 
 from epmoe.jit.compiler import (
+    FLOAT_TYPES,
     Constants,
     KernelSource,
     cache_folder,
@@ -23,6 +24,7 @@ from epmoe.jit.streams import outside_capture, wait_for_device
 from epmoe.jit.structs import declared_struct
 
 __all__ = [
+    "FLOAT_TYPES",
     "Constants",
     "Kernel",
     "KernelSource",

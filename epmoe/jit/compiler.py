@@ -24,6 +24,7 @@ _STANDARD = "c++20"
 # setmaxnreg grants, so it spills over 1300 bytes of accumulators and serialises wgmma.
 MAX_STACK_BYTES = 256
 
+FLOAT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # `FloatType` in values.cuh
 Constants = dict[str, int | str]
 
 

@@ -25,24 +25,24 @@ SCALARS: dict[str, Any] = {
 _MEMBERS = re.compile(r"^  (?:const )?(\w+)(\*?) (\w[\w, \[\]]*);", re.MULTILINE)
 
 
-def declared_struct(header: Path, name: str, sizes: Mapping[str, Any] | None = None) -> Struct:
-    """`name` may have a namespace. `sizes` has the constants that are its arrays' lengths."""
-    return _parse(header, name, tuple((sizes or {}).items()))
+def declared_struct(header: Path, name: str, known: Mapping[str, Any] | None = None) -> Struct:
+    """`name` may have a namespace. `known` has its arrays' lengths, and other headers' structs."""
+    return _parse(header, name, tuple((known or {}).items()))
 
 
 @functools.cache
-def _parse(header: Path, name: str, sizes: tuple[tuple[str, Any], ...]) -> Struct:
+def _parse(header: Path, name: str, known: tuple[tuple[str, Any], ...]) -> Struct:
     namespace, separator, own = name.rpartition("::")
     definition = rf"^struct (?:alignas\(\d+\) )?{own} {{$(.*?)^}};"
     (body,) = re.findall(definition, header.read_text(), re.MULTILINE | re.DOTALL)
     fields = []
     for element, pointer, members in _MEMBERS.findall(body):
         for member in members.split(", "):
-            kind = ctypes.c_void_p if pointer else SCALARS.get(element)
-            kind = kind or _parse(header, namespace + separator + element, sizes)
+            kind = ctypes.c_void_p if pointer else (SCALARS | dict(known)).get(element)
+            kind = kind or _parse(header, namespace + separator + element, known)
             field, *lengths = re.findall(r"\w+", member)
             for length in reversed(lengths):
-                kind = kind * int(dict(sizes).get(length, length))
+                kind = kind * int(dict(known).get(length, length))
             fields.append((field, kind))
     return structure(name, fields)
 

@@ -1,57 +1,93 @@
-"""A router's two launches for a decode step, prepared once. They give the bits of `route`."""
+"""A router's one launch for a decode step, prepared once. It gives the bits of `Router`."""
 
 import itertools
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from epmoe import jit
 from epmoe.checks import is_dense
-from epmoe.config import FLOAT_DTYPES, MoEConfig, fp8_groups
+from epmoe.config import FLOAT_DTYPES, FP8_GROUP, MoEConfig, fp8_groups
 from epmoe.exchange.port import Routing
 from epmoe.labels import labelled
 from epmoe.routing import logits, selection
 
 NO_ROUTING = Routing(0, False, 0, 0)
+_PATH = Path(__file__).with_suffix(".cu")
+RouterParams = jit.declared_struct(_PATH.with_name("logits.cuh"), "RouterParams")
+
+
+class RouterTensors(NamedTuple):
+    weight: Tensor
+    logit_bias: Tensor | None
+    bias: Tensor | None
+
+    def serve(self, config: MoEConfig, device: torch.device) -> bool:
+        """Whether `FewTokenRouter` takes them."""
+
+        def fits(tensor: Tensor, *shape: int) -> bool:
+            return tensor.shape == shape and tensor.device == device and is_dense(tensor)
+
+        biases = (bias for bias in self[1:] if bias is not None)
+        if not all(
+            fits(bias, config.num_experts) and bias.dtype in FLOAT_DTYPES for bias in biases
+        ):
+            return False
+        fitting = fits(self.weight, config.num_experts, config.hidden)
+        return fitting and self.weight.dtype == config.dtype != torch.float32
+
+
+def _source(dtype: torch.dtype, hidden: int, rule: jit.Constants) -> jit.KernelSource:
+    constants = rule | {"VALUE": jit.dtype_name(dtype), "HIDDEN": hidden, "FP8_GROUP": FP8_GROUP}
+    return jit.KernelSource(_PATH, "route_few", constants, (RouterParams,))
+
+
+def example_sources(arch: str) -> list[jit.KernelSource]:
+    most = selection.constants_for(1024, 32, torch.float32, torch.zeros(0), groups=4, top_groups=2)
+    fewest = selection.constants_for(1, 1, torch.float16, None)
+    return [_source(torch.bfloat16, 7168, most), _source(torch.float16, 72, fewest)]
 
 
 class FewTokenRouter:
     """For up to `max_tokens` tokens. It holds its weights' addresses, not the tensors."""
 
-    @staticmethod
-    def serves(
-        config: MoEConfig, device: torch.device, weight: Tensor, bias: Tensor | None
-    ) -> bool:
-        def fits(tensor: Tensor, *shape: int) -> bool:
-            return tensor.shape == shape and tensor.device == device and is_dense(tensor)
-
-        if bias is not None and not (fits(bias, config.num_experts) and bias.dtype in FLOAT_DTYPES):
-            return False
-        fitting = fits(weight, config.num_experts, config.hidden)
-        return fitting and weight.dtype == config.dtype != torch.float32
+    COUNTERS = logits.MOST_FEW_TOKENS // 16  # int32 zeros, which a launch leaves so
 
     def __init__(
         self,
-        weight: Tensor,
-        bias: Tensor | None,
+        tensors: RouterTensors,
         top_k: int,
         logits_dtype: torch.dtype,
         options: dict[str, Any],
+        counters: Tensor,
         quantizes: bool,
     ) -> None:
-        """If it `quantizes`, each call also leaves x in FP8, and its scales, at `quantized`."""
+        """If it `quantizes`, each launch also leaves x in FP8, and its scales, at `quantized`."""
+        weight, logit_bias, bias = tensors
         experts, hidden = weight.shape
-        self._project = logits.prepare(weight, logits_dtype)
-        self._select = selection.prepare(
-            experts, top_k, logits_dtype, bias, weight.device, **options
-        )
-        # For a kernel that selects for itself.
         rule = {name: value for name, value in options.items() if name != "scale"}
+        # These two also serve a kernel that routes for itself.
         self.constants = selection.constants_for(experts, top_k, logits_dtype, bias, **rule)
-        self.bias_and_scale, self.logits = (jit.address(bias), options["scale"]), 0
+        self.params = RouterParams(
+            weight=weight.data_ptr(),
+            logit_bias=jit.address(logit_bias),
+            bias=jit.address(bias),
+            scale=options["scale"],
+            logit_bias_type=0 if logit_bias is None else jit.FLOAT_TYPES[logit_bias.dtype],
+        )
+        (kernel,) = jit.load_kernels([_source(weight.dtype, hidden, self.constants)], weight.device)
+        self._launch = jit.Launch(kernel, 1, logits.THREADS)
+        self._launch.args.router, self._launch.args.finished = self.params, counters.data_ptr()
+        # More tokens go through `Router`, perhaps first while a graph is captured.
+        logits.load(weight, logits_dtype if logit_bias is None else torch.float32)
+        selection.load(experts, top_k, logits_dtype, bias, weight.device, **rule)
         self.max_tokens = most = logits.few_tokens(experts, hidden)
-        self._grid_of = experts, hidden * quantizes
+        self._experts, self._quantized_vectors = (
+            experts,
+            quantizes * fp8_groups(hidden) * FP8_GROUP // 8,
+        )
         self.quantized: tuple[int, int] | None = None
         # In scratch memory: the weights, the ids, the logits, x in FP8, and its scales.
         sizes = 4 * top_k, 4 * top_k, 4 * experts, hidden * quantizes, 4 * fp8_groups(hidden)
@@ -61,23 +97,20 @@ class FewTokenRouter:
         self._prepared_for, self._routing = (0, 0), NO_ROUTING
 
     @labelled
-    def route(self, x: int, tokens: int, scratch: int, stream: int, selects: bool) -> Routing:
-        """Unless it `selects`, it leaves only its `logits`, and the result is NO_ROUTING."""
-        project, select = self._project, self._select
+    def route(self, x: int, tokens: int, scratch: int, stream: int, launches: bool) -> Routing:
+        """Unless it `launches`, the experts' kernel routes, and the result is NO_ROUTING."""
+        if not launches:
+            return NO_ROUTING
+        launch, args = self._launch, self._launch.args
         if (tokens, scratch) != self._prepared_for:
             self._prepared_for = tokens, scratch
-            ids, scores, codes, scales = (scratch + start for start in self._starts)
-            project.args.tokens = select.args.tokens = tokens
-            project.args.logits = select.args.logits = self.logits = scores
-            select.args.weights, select.args.ids = scratch, ids
-            if self._grid_of[1]:
-                project.args.codes, project.args.scales = self.quantized = codes, scales
-            project.config.ctas = logits.grid(tokens, *self._grid_of)
-            select.config.ctas = -(-32 * tokens // select.config.threads)
+            ids, args.scores, codes, scales = (scratch + start for start in self._starts)
+            args.tokens, args.weights, args.ids = tokens, scratch, ids
+            if self._quantized_vectors:
+                args.codes, args.scales = self.quantized = codes, scales
+            quantizing = -(-tokens * self._quantized_vectors // logits.THREADS)
+            launch.config.ctas = logits.grid(tokens, self._experts) + quantizing
             self._routing = Routing(ids, False, scratch, 0)
-        project.args.x = x
-        project(stream)
-        if not selects:
-            return NO_ROUTING
-        select(stream)
+        args.x = x
+        launch(stream)
         return self._routing

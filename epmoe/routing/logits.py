@@ -8,9 +8,9 @@ from torch import Tensor
 
 from epmoe import jit
 from epmoe.checks import is_dense
-from epmoe.config import FP8_GROUP, fp8_groups
 
-_THREADS = 512
+THREADS = 512
+MOST_FEW_TOKENS = 256
 
 
 def few_tokens(experts: int, hidden: int) -> int:
@@ -18,13 +18,11 @@ def few_tokens(experts: int, hidden: int) -> int:
 
     It reads x again for every 8 experts. Up to about 12 MB from L2, that beats a BLAS's 5 us.
     """
-    return max(32, min(256, 2**21 // (experts * hidden) * 16))
+    return max(32, min(MOST_FEW_TOKENS, 2**21 // (experts * hidden) * 16))
 
 
-def grid(tokens: int, experts: int, quantized_width: int = 0) -> int:
-    """With the width of x, also the CTAs that quantise it."""
-    vectors = tokens * fp8_groups(quantized_width) * FP8_GROUP // 8
-    return -(-tokens // 16) * -(-experts // 8) + -(-vectors // _THREADS)
+def grid(tokens: int, experts: int) -> int:
+    return -(-tokens // 16) * -(-experts // 8)
 
 
 def _source(dtype: torch.dtype, result: torch.dtype, experts: int, hidden: int) -> jit.KernelSource:
@@ -33,8 +31,6 @@ def _source(dtype: torch.dtype, result: torch.dtype, experts: int, hidden: int) 
         "LOGIT": jit.dtype_name(result),
         "EXPERTS": experts,
         "HIDDEN": hidden,
-        "THREADS": _THREADS,
-        "FP8_GROUP": FP8_GROUP,
     }
     return jit.KernelSource(Path(__file__).with_suffix(".cu"), "project_few", constants)
 
@@ -67,12 +63,9 @@ def _open_blas(device: torch.device) -> None:
         torch.cuda.current_blas_handle()
 
 
-def prepare(weight: Tensor, result: torch.dtype) -> jit.Launch:
-    """All but x, the logits, the number of tokens and the grid."""
-    experts, hidden = weight.shape
-    launch = jit.Launch(_kernel(weight.dtype, result, experts, hidden, weight.device), 1, _THREADS)
-    launch.args.weight = weight.data_ptr()
-    return launch
+def load(weight: Tensor, result: torch.dtype) -> None:
+    """All that `project` would compile or open for this weight."""
+    _kernel(weight.dtype, result, *weight.shape, weight.device)
 
 
 def _project_16_bits(x: Tensor, weight: Tensor, result: torch.dtype) -> Tensor:
@@ -92,7 +85,7 @@ def _project_16_bits(x: Tensor, weight: Tensor, result: torch.dtype) -> Tensor:
         x = x.clone(memory_format=torch.contiguous_format)
     logits = torch.empty(tokens, experts, dtype=result, device=device)
     addresses = x.data_ptr(), weight.data_ptr(), logits.data_ptr()
-    kernel.launch(grid(tokens, experts), _THREADS, *addresses, tokens)
+    kernel.launch(grid(tokens, experts), THREADS, *addresses, tokens)
     return logits
 
 

@@ -7,13 +7,11 @@ using namespace selection;
 
 extern "C" __global__ void __launch_bounds__(32 * MAX_WARPS)
 route(const Logit* logits, i64 row_stride, const Bias* bias, float* weights, int* ids,
-      int* source_rows, u32 tokens, float scale, int opens_early) {
+      int* source_rows, u32 tokens, float scale) {
   const u32 token = blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32, lane = threadIdx.x % 32;
   const Logit* row = logits + token * row_stride;
-  // Early in a layer, to give the experts' kernel time for its long prologue.
-  if (opens_early) pdl_launch_dependents();
   pdl_wait();
-  if (!opens_early) pdl_launch_dependents();
+  pdl_launch_dependents();
   if (token >= tokens) return;
 
   const Selection chosen(row, bias);

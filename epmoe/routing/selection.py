@@ -15,8 +15,6 @@ from epmoe.jit import (
     Constants,
     Kernel,
     KernelSource,
-    Launch,
-    address,
     dtype_name,
     load_kernels,
     sm_count,
@@ -239,25 +237,17 @@ def constants_for(
     return {name: value for name, value in constants.items() if name != "MAX_WARPS"}
 
 
-def prepare(
+def load(
     experts: int,
     top_k: int,
     dtype: torch.dtype,
     bias: Tensor | None,
     device: torch.device,
-    scale: float,
     **options: Any,
-) -> Launch:
-    """For few tokens, with dense logits and bias. It lacks their number, the grid and pointers."""
-    rule, bias_dtype = (
-        _checked_rule(experts, top_k, **options),
-        None if bias is None else bias.dtype,
-    )
-    kernel, _ = _kernel(rule, dtype, bias_dtype, math.gcd(8, experts), device)
-    launch = Launch(kernel, 1, 32 * _MIN_WARPS)
-    launch.args.row_stride, launch.args.bias = experts, address(bias)
-    launch.args.scale, launch.args.opens_early = float(scale), True
-    return launch
+) -> None:
+    """What `route` would compile for dense logits and bias."""
+    rule = _checked_rule(experts, top_k, **options)
+    _kernel(rule, dtype, None if bias is None else bias.dtype, math.gcd(8, experts), device)
 
 
 def _route_on_gpu(

@@ -58,7 +58,7 @@ def test_it_has_the_bits_of_the_staged_layer(case):
         model.assert_matches(out, x)
         assert not assert_alike(layers, x, active=pairs[:, 0] & False).any()
         if not config.shared_experts:
-            assert launches(lambda: layers[0](x)) == 2
+            assert launches(lambda: layers[0](x)) == 1
             assert launches(lambda: layers[0](x, ids=ids, weights=weights)) == 1
         exchange.check()
 
@@ -67,13 +67,15 @@ def test_it_has_the_bits_of_the_staged_layer(case):
 def test_it_routes_counts_and_masks_for_a_rank_with_some_of_the_experts(kind):
     config, model = build("qwen")
     bias = draw(config, DEVICE, 7, config.num_experts, spread=0.1).float()
-    router = kind(model.router, scoring="sigmoid", bias=bias, groups=3, top_groups=2, scale=2.5)
+    options = {"scoring": "sigmoid", "bias": bias, "groups": 3, "top_groups": 2, "scale": 2.5}
+    router = kind(model.router, logit_bias=bias.flip(0).to(config.dtype) * 3, **options)
     with SoloExchange(config, device=DEVICE, local_experts=[23, 0, 7, 8, 9, 17]) as exchange:
         parts = model.parts(exchange) | {"router": router}
         layers = [epmoe.MoELayer(exchange, **parts, fused=fused) for fused in (True, False)]
         for seed in range(20):
             x = draw(config, DEVICE, 100 + seed, 1, config.hidden)
             assert_alike(layers, x)
+            assert_alike(layers, draw(config, DEVICE, seed, 2 + 2 * seed, config.hidden))
         counted = [
             (exchange.expert_load.zero_(), f(x), exchange.expert_load.tolist()) for f in layers
         ]

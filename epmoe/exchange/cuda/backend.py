@@ -17,7 +17,6 @@ from epmoe.config import MAX_RANKS, MoEConfig, pairs_per_token
 from epmoe.errors import Error
 from epmoe.exchange.backend import Backend, ExpertBuffers, RankBuffers
 from epmoe.exchange.cuda.plan import (
-    FLOAT_TYPES,
     MAX_WAVES,
     BadId,
     Call,
@@ -217,7 +216,7 @@ class CudaBackend(Backend):
         given.x, given.tokens, given.scales = x.data_ptr(), x.shape[0], address(scales)
         given.ids, given.ids_are_wide = ids.data_ptr(), ids.dtype is torch.int64
         given.weights = address(weights)
-        given.weight_type = 0 if weights is None else FLOAT_TYPES[weights.dtype]
+        given.weight_type = 0 if weights is None else jit.FLOAT_TYPES[weights.dtype]
         given.active = address(active)
         given.active_per_pair = active is not None and active.dim() == 2
         launch()

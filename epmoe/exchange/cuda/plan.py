@@ -16,7 +16,7 @@ from epmoe.config import (
 )
 from epmoe.exchange.faults import Fault
 from epmoe.exchange.window.layout import MAX_SIGNALS, WindowLayout
-from epmoe.jit import Constants, KernelSource, declared_struct, dtype_name
+from epmoe.jit import FLOAT_TYPES, Constants, KernelSource, declared_struct, dtype_name
 from epmoe.jit.structs import Struct
 from epmoe.placement import map_experts
 
@@ -36,7 +36,6 @@ _ARGUMENTS = {
     "waves": (),
 }
 
-FLOAT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # `FloatType` in values.cuh
 QUANTIZATIONS = {None: 0, "fp8": 1, "int8": 2}  # `Quantization` in quantize.cuh
 # A whole SM at 72 registers a thread, which combine's fp32 accumulators need.
 _SM_THREADS = 896

@@ -71,7 +71,7 @@ class LocalRound(FusedRound):
         self._count, self._most_tokens = count, token_ranges(shape_for, 1, config.max_tokens)
         words = [counter_words(s, count, t * config.top_k) for s, t in self._most_tokens.items()]
         self._counters = self._zeros(max(words))
-        self._token_state = first_state(config.top_k, experts._weights.sizes[2], self._device)
+        self._token_state = first_state(config, experts._weights.sizes[2], self._device)
         # All that any batch needs is compiled now, and never while serving.
         _kernels(tuple(self._most_tokens), config.top_k, count, self._device)
         Grouping.load(count, self._device)
@@ -83,7 +83,7 @@ class LocalRound(FusedRound):
     def _follow_weights(self, parts: Parts) -> None:
         super()._follow_weights(parts)
         config, experts = self._config, parts["experts"]
-        shape = tiled_for_one_token(self._staged_shape(experts, config.top_k), config.top_k)
+        shape = tiled_for_one_token(self._staged_shape(experts, config.top_k), config)
         self._one_token = shape and OneToken(config, shape, experts._weights, self._router)
 
     def _size_for(self, exchange: Exchange, experts: Experts, tokens: int) -> int:
@@ -140,8 +140,8 @@ class LocalRound(FusedRound):
             shared_rows = self._run_shared(shared, x, quantized)
         call = port.set_output(out.data_ptr(), shared_rows, gates)
         if one_token:
-            logits = self._router.logits if self._router and routing is NO_ROUTING else 0
-            return one_token.fused_experts(x, logits, pairs, call, self._token_state, stream)
+            routes = routing is NO_ROUTING
+            return one_token.fused_experts(x, routes, pairs, call, self._token_state, stream)
         rows = self._gemms.launch.args.rows
         rows.x, rows.scales = quantized or (x.data_ptr(), 0)
         if self._groups:

@@ -1,27 +1,23 @@
-// One token in a world of one: its top-k, both GEMMs and its sum in one launch, on every SM.
+// One token in a world of one: its router, both GEMMs and its sum in one launch, on every SM.
 //
 //   warps    do
-//   0 .. 7   stream weights and multiply (one_token.cuh); bring x and the intermediate rows in
-//   8        claims chunks of GEMM 1, and sums the pairs' results
+//   0 .. 7   stream weights and multiply (one_token.cuh); compute logits; bring in x and the
+//            intermediate rows
+//   8        claims chunks of GEMM 1, polls the logits, and sums the pairs' results
 //
 // A CTA computes a few channels of GEMM 2 for all pairs, so it can sum them itself. It waits for
 // GEMM 1 only when every chunk is claimed, so the launch ends however few CTAs are resident.
 //
-// The intermediate values are their own flags: a reader polls them until none is UNWRITTEN, which
-// saves a release, an atomic and an acquire. Launches take two sets in turn, and each resets the
-// other set for the next.
+// Logits and intermediate values are their own flags: a reader polls them until none is UNWRITTEN,
+// which saves a release, an atomic and an acquire. Launches take two sets in turn, and each resets
+// the other set for the next.
 //
-// Its other constants are those of experts/sm90/constants.cuh, routing/selection.cuh and the port.
+// Its other constants are those of experts/sm90/constants.cuh, routing/ and the port.
 #include "exchange/local/sum_port.cuh"
 #include "experts/sm90/activation.cuh"
 #include "experts/sm90/intermediate_fp8.cuh"
-#include "one_token.cuh"
+#include "one_token_router.cuh"
 #include "quantize.cuh"
-#include "routing/selection.cuh"
-
-// A NaN that neither arithmetic nor a conversion gives, in fp32 or as two 16-bit values.
-constexpr u32 UNWRITTEN = ~0u;
-constexpr u32 SET_VECTORS = TOP_K * INTERMEDIATE / (SCALED ? 4 : 8);
 
 // A launch makes 2 * CTAS claims: the chunks, and then each CTA's one refusal. The counter wraps
 // after two launches, and so also tells the set.
@@ -44,7 +40,7 @@ DEVICE void cta_barrier() { asm volatile("bar.sync 0;" ::: "memory"); }
 // By one warp of each CTA.
 DEVICE void reset_other_set(SharedStorage& s, const OneToken& p) {
   for (u32 i = 32 * blockIdx.x + lane_id(); i < SET_VECTORS; i += 32 * CTAS)
-    p.intermediate[!s.set * SET_VECTORS + i] = {UNWRITTEN, UNWRITTEN, UNWRITTEN, UNWRITTEN};
+    p.sets[!s.set * SET_VECTORS + i] = {UNWRITTEN, UNWRITTEN, UNWRITTEN, UNWRITTEN};
 }
 
 // x goes through registers, so that its loads are in flight before the weights'.
@@ -96,7 +92,7 @@ DEVICE void store_intermediate(u32* set, const Groups& groups, u32 h, float valu
 
 DEVICE void finish_gemm1(SharedStorage& s, const OneToken& p, const Groups& groups,
                          float2 products) {
-  u32* set = reinterpret_cast<u32*>(p.intermediate + s.set * SET_VECTORS);
+  u32* set = reinterpret_cast<u32*>(p.sets + s.set * SET_VECTORS);
   const float first = with_bias<Gemm1>(p, products.x, groups.row[0]);
   const float second = with_bias<Gemm1>(p, products.y, groups.row[1]);
   store_intermediate(set, groups, 0, Gemm1::GATED ? activate(first, second) : squared_relu(first));
@@ -109,7 +105,7 @@ DEVICE bool is_written(uint4 v) { return max(max(v.x, v.y), max(v.z, v.w)) != UN
 // share a scale in FP8, so they are quantised here.
 DEVICE void load_intermediate(SharedStorage& s, const OneToken& p, u32 pairs) {
   constexpr u32 PER_ROW = INTERMEDIATE / 8, LOADS = SCALED ? 2 : 1, BATCH = 4;
-  const uint4* set = p.intermediate + s.set * SET_VECTORS;
+  const uint4* set = p.sets + s.set * SET_VECTORS;
 #pragma unroll 1
   for (u32 first = 0; first < pairs * PER_ROW; first += BATCH * MATH_THREADS) {
     uint4 loaded[BATCH][LOADS] = {};
@@ -210,22 +206,25 @@ extern "C" __global__ void __launch_bounds__(MATH_THREADS + 32, 1)
     const u32 first = claim(p);
     s.chunks[0] = first % (2 * CTAS), s.set = first / (2 * CTAS);
   }
+  const TokenLogits token_logits(p);
   pdl_wait();
 
-  // Every warp routes for itself, which is quicker than passing the result on.
-  const auto* logits = static_cast<const selection::Logit*>(p.logits);
-  LocalPairs::Choice choice = pairs.load(lane_id(), !logits);
+  const bool routes = p.router.weight;
+  LocalPairs::Choice choice = pairs.load(lane_id(), !routes);
   TokenRow x;
   if (is_math) x.load(p.x);
   selection::Selection chosen;
-  if (logits) {
-    chosen = {logits, static_cast<const selection::Bias*>(p.router_bias)};
+  if (routes) {
+    token_logits.gather(s);
+    // Every warp selects for itself, which is quicker than passing the result on.
+    chosen = {s.logits, static_cast<const selection::Bias*>(p.router.bias)};
     choice.low = chosen.expert;
+  } else {
+    __syncthreads();
   }
   const int local_expert = pairs.local_expert(choice);
   const Schedule schedule(s, local_expert);
   WeightStream stream(s, maps, p, schedule);
-  __syncthreads();
 
   if (is_math) {
     stream.fill(false);
@@ -237,8 +236,8 @@ extern "C" __global__ void __launch_bounds__(MATH_THREADS + 32, 1)
   if (leads) claim_more_chunks(s, p);
   __syncwarp();
   float weight = 0;
-  if (logits) {
-    weight = chosen.weight(logits, p.router_scale);
+  if (routes) {
+    weight = chosen.weight(s.logits, p.router.scale);
   } else if (lane_id() < TOP_K) {
     const u32 bits = load_float_bits(call.weights, call.weight_type, lane_id());
     weight = float_of_bits(bits, call.weight_type);

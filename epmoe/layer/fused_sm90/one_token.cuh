@@ -4,6 +4,8 @@
 // so a tile of the CTA's 8 math warps has 16. Each warp loads its groups into a ring of its own.
 #pragma once
 #include "experts/sm90/scheduler.cuh"
+#include "routing/logits.cuh"
+#include "routing/selection.cuh"
 #include "sm90/tma.cuh"
 #include "sm90/wgmma.cuh"
 #include "warp.cuh"
@@ -30,6 +32,13 @@ constexpr u32 X_KIB = ceil_div(ATOMS<Gemm1>, 8);
 constexpr u32 INTERMEDIATE_KIB = ATOMS<Gemm2> * INTERMEDIATE_ATOM_BYTES / 1024;
 constexpr u32 OPERAND_KIB = X_KIB > INTERMEDIATE_KIB ? X_KIB : INTERMEDIATE_KIB;
 
+// A NaN that neither arithmetic nor a conversion gives, in fp32 or as two 16-bit values.
+constexpr u32 UNWRITTEN = ~0u;
+// A set is the intermediate rows [pair, I], in fp32 if they have yet to be quantised, then the
+// logits in fp32.
+constexpr u32 INTERMEDIATE_VECTORS = TOP_K * INTERMEDIATE / (SCALED ? 4 : 8);
+constexpr u32 SET_VECTORS = INTERMEDIATE_VECTORS + ceil_div(logits::EXPERTS, 4);
+
 struct WeightMaps {
   TensorMap gate_up, down;  // (an atom's values, rows of all experts, atoms)
 };
@@ -40,11 +49,9 @@ struct OneToken {
   const Value* down_bias;
   const float* gate_up_scales;
   const float* down_scales;
-  const void* logits;  // if null, the caller has routed
-  const void* router_bias;
-  uint4* intermediate;  // two sets of [pair, I], in fp32 if it has yet to be quantised
+  RouterParams router;  // with no weight if the caller has routed
+  uint4* sets;          // two, of what CTAs pass to each other
   u32* claims;          // zero before the first launch
-  float router_scale;
 };
 
 struct SharedStorage {
@@ -52,11 +59,12 @@ struct SharedStorage {
   u8 operand[OPERAND_KIB * 1024];
   u8 weights[STAGES][MATH_WARPS][2][GROUP_BYTES];
   uint4 results[TOP_K][CTA_VECTORS];
+  alignas(16) selection::Logit logits[logits::EXPERTS];
   MBarrier full[MATH_WARPS][STAGES];
   MBarrier listed;  // `chunks` is complete
   float operand_scales[!SCALED ? 1 : ATOMS<Gemm1> + TOP_K * ATOMS<Gemm2> + K_ATOMS];
   u32 chunks[CTAS], chunk_count;  // of GEMM 1, that this CTA has claimed
-  u32 set;                        // of `intermediate`
+  u32 set;                        // of `sets`
 };
 static_assert(sizeof(SharedStorage) <= SMEM_BYTES);
 

@@ -17,7 +17,7 @@ from epmoe.experts.sm90.launch import GroupedGemms, aligned, counter_words, load
 from epmoe.experts.sm90.shapes import Shape, choose_shape
 from epmoe.layer.parts import Experts, Router, ServerRouter, SharedExperts
 from epmoe.layer.rounds import Given, Parts, Round
-from epmoe.routing.few_tokens import FewTokenRouter
+from epmoe.routing.few_tokens import FewTokenRouter, RouterTensors
 
 
 def fusion_obstacle(exchange: Exchange, experts: Experts) -> str | None:
@@ -75,12 +75,13 @@ class FusedRound(Round):
 
     _gemms: GroupedGemms  # for rounds of the latest size
     _prepared_for: object  # what its arguments were last set for
-    _selects = False  # whether the experts' kernel for that size can do the router's top-k
+    _selects = False  # whether the experts' kernel for that size can route
 
     def __init__(self, exchange: Exchange, parts: Parts, batch_invariant: bool) -> None:
         super().__init__(exchange, parts, batch_invariant)
         self._wants_fp8_x = exchange.world_size == 1 and exchange.config.quantize == "fp8"
         self._forms = _form(parts["experts"]), _form(parts.get("shared"))
+        self._router_counters = self._zeros(FewTokenRouter.COUNTERS)
         self._shared_counters: dict[int, Tensor] = {}
         self._follow_weights(parts)
 
@@ -106,11 +107,12 @@ class FusedRound(Round):
         config, router = self._config, parts.get("router")
         if router is not None and type(router) in (Router, ServerRouter):
             # The fingerprint follows only parameters.
-            followed = all(isinstance(t, nn.Parameter | None) for t in (router.weight, router.bias))
-            plain = followed and router.logit_bias is None and not self._invariant
-            if plain and FewTokenRouter.serves(config, self._device, router.weight, router.bias):
+            tensors = RouterTensors(router.weight, router.logit_bias, router.bias)
+            followed = all(isinstance(t, nn.Parameter | None) for t in tensors)
+            if followed and not self._invariant and tensors.serve(config, self._device):
                 form = config.top_k, router._logits_dtype(config.dtype), router._options
-                self._router = FewTokenRouter(router.weight, router.bias, *form, self._wants_fp8_x)
+                memory = self._router_counters, self._wants_fp8_x
+                self._router = FewTokenRouter(tensors, *form, *memory)
                 self._router_bytes = aligned(self._router.scratch_bytes)
         self._marks = _fingerprint(parts)
 
@@ -139,7 +141,7 @@ class FusedRound(Round):
             few = router if given is None and router and 0 < tokens <= router.max_tokens else None
             if few and not _must_be_called(parts["router"]):
                 routing = few.route(x.data_ptr(), tokens, scratch, stream, not self._selects)
-                quantized = few.quantized
+                quantized = None if self._selects else few.quantized
             else:
                 tensors = self._routing(parts, x, given)  # alive until the last launch is queued
                 routing, quantized = Routing.of(*tensors), None
