@@ -30,11 +30,9 @@ class RouterTensors(NamedTuple):
         def fits(tensor: Tensor, *shape: int) -> bool:
             return tensor.shape == shape and tensor.device == device and is_dense(tensor)
 
-        biases = (bias for bias in self[1:] if bias is not None)
-        if not all(
-            fits(bias, config.num_experts) and bias.dtype in FLOAT_DTYPES for bias in biases
-        ):
-            return False
+        for bias in (tensor for tensor in self[1:] if tensor is not None):
+            if not (fits(bias, config.num_experts) and bias.dtype in FLOAT_DTYPES):
+                return False
         fitting = fits(self.weight, config.num_experts, config.hidden)
         return fitting and self.weight.dtype == config.dtype != torch.float32
 
@@ -84,10 +82,8 @@ class FewTokenRouter:
         logits.load(weight, logits_dtype if logit_bias is None else torch.float32)
         selection.load(experts, top_k, logits_dtype, bias, weight.device, **rule)
         self.max_tokens = most = logits.few_tokens(experts, hidden)
-        self._experts, self._quantized_vectors = (
-            experts,
-            quantizes * fp8_groups(hidden) * FP8_GROUP // 8,
-        )
+        self._experts = experts
+        self._quantized_vectors = quantizes * fp8_groups(hidden) * FP8_GROUP // 8
         self.quantized: tuple[int, int] | None = None
         # In scratch memory: the weights, the ids, the logits, x in FP8, and its scales.
         sizes = 4 * top_k, 4 * top_k, 4 * experts, hidden * quantizes, 4 * fp8_groups(hidden)

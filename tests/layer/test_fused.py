@@ -136,11 +136,6 @@ def launches(call):
     return checked(driver().cuGraphGetNodes(graph.raw_cuda_graph()), "count a graph's nodes")
 
 
-def launches_after_logits(layer, x, **options):
-    for_logits = launches(lambda: layer.router._logits(x, False))
-    return launches(lambda: layer(x, **options)) - for_logits
-
-
 @NEEDS_HOPPER
 @on_ranks(4, transports=GPU)
 @pytest.mark.parametrize(
@@ -152,7 +147,7 @@ def test_a_decode_step_takes_four_launches_and_one_for_shared_experts(rank, chan
     active = x[:, 0] > 0
     with rank.exchange(config) as exchange:
         layer = Form(config, rank.device).layer(exchange)
-        assert launches_after_logits(layer, x, active=active) == 4 + bool(config.shared_experts)
+        assert launches(lambda: layer(x, active=active)) == 4 + bool(config.shared_experts)
         exchange.check()
 
 
