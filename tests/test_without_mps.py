@@ -16,7 +16,7 @@ from harness.rounds import (
     poison,
     poison_window,
 )
-from layer.test_fused import CASES, NEEDS_HOPPER, Form, launches_after_logits
+from layer.test_fused import CASES, NEEDS_HOPPER, Form, launches
 from layer.test_layer import make_config, tokens
 
 from epmoe.jit.launcher import sm_count, under_mps
@@ -81,5 +81,5 @@ def test_a_decode_step_has_no_gate_kernel(rank, all_sms):
     x = tokens(rank, config, 8)
     with rank.exchange(config) as exchange:
         layer = Form(config, rank.device).layer(exchange)
-        assert launches_after_logits(layer, x) == 4
+        assert launches(lambda: layer(x)) == 4
         exchange.check()

@@ -37,7 +37,7 @@ DEVICE uint4 vector_of(const uint4* rows, u32 count, u32 row, u32 vector) {
 // By `threads` threads, the rows of the experts from `first` up to `end`.
 DEVICE void prefetch(const uint4* weight, u32 first, u32 end, u32 threads) {
   for (u32 i = first * VECTORS + 8 * threadIdx.x; i < end * VECTORS; i += 8 * threads)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(weight + i));
+    prefetch_l2(weight + i);
 }
 
 // A CTA's tile, and the logit of each of its first 128 threads.

@@ -4,10 +4,13 @@ import hashlib
 
 import pytest
 import torch
+from harness import on_ranks
 from harness.bounds import assert_rows_within_rounding
 from harness.quantized import DECODED, decoded_weights, published
+from layer.test_layer import make_config, tokens
 
 from epmoe import Activation, Experts, InputError, expert_ffn, pack_4bit, reference
+from experts import test_fp8
 from experts.test_ffn import BOTH_MODES, make_case, run_guarded
 
 KINDS = pytest.mark.parametrize("kind", DECODED)
@@ -79,6 +82,33 @@ def test_every_weight_is_decoded_exactly(device, kind, dtype):
         ones = pack_4bit(codes[..., 0::2] | codes[..., 1::2] << 4, scales)
     case |= {"x": eye[0].to(dtype), "gate_up": ones[0], "gate_up_scales": ones[1]}
     assert torch.equal(run_guarded(case), plain["down"][0].T.float().to(dtype))
+
+
+@BOTH_MODES
+@pytest.mark.parametrize("activation", ["relu2", "clamped_swiglu"])
+def test_per_channel_fp8_weights_take_fp8_rows_too(device, activation, invariant):
+    options = {"hidden": 336, "inner": 208, "activation": activation, "biased": True}
+    case, _ = decoded_case("fp8_channel", device, [3, 0, 40, 150], spare_rows=0, **options)
+    case["x"], case["scales"] = reference.quantize(case["x"], "fp8")
+    test_fp8.run_checked(case, batch_invariant=invariant)
+
+
+@on_ranks(4)
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("mxfp4", {"num_experts": 3, "top_k": 2, "shared_experts": 1}),
+        ("int4", {"shared_experts": 1, "shared_ranks": 1}),
+        ("fp8_channel", {"quantize": "fp8"}),
+    ],
+    ids=DECODED,
+)
+def test_a_layer_matches_the_reference(rank, kind, changes):
+    config = make_config(hidden=128, **changes)
+    model = test_fp8.ModelOfAnyForm(config, rank.device, bool(config.quantize), 64, decoded=kind)
+    x = tokens(rank, config, 9)
+    with rank.exchange(config) as exchange:
+        model.assert_matches(model.layer(exchange)(x), x)
 
 
 @pytest.mark.parametrize(

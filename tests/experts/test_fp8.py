@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from harness import on_ranks
 from harness.bounds import FP8, assert_rows_within_rounding, fp8_reference
+from harness.quantized import decoded_weights
 from layer.test_layer import Model, draw, make_config, tokens
 
 import epmoe
@@ -196,14 +197,19 @@ def test_graph_replays_with_other_counts():
 
 
 class ModelOfAnyForm(Model):
-    """Any activation, perhaps with biases, perhaps in FP8."""
+    """Any activation, perhaps with biases, perhaps in FP8 or in a `decoded` format."""
 
-    def __init__(self, config, device, fp8, inner, activation="swiglu", biased=False, **options):
+    def __init__(
+        self, config, device, fp8, inner, activation="swiglu", biased=False, decoded=None, **options
+    ):
         super().__init__(config, device, inner=inner, **options)
         gate_up = self.gate_up[:, :inner].contiguous() if activation == "relu2" else self.gate_up
         self.activation, self.weights = activation, {"gate_up": gate_up, "down": self.down}
         self.fp8 = fp8
-        if fp8:
+        if decoded:
+            shapes, random = (gate_up.shape, self.down.shape), torch.Generator(device)
+            self.weights, _ = decoded_weights(decoded, *shapes, config.dtype, random.manual_seed(0))
+        elif fp8:
             self.weights = quantize_weights(**self.weights)
         for name in ("gate_up", "down") if biased else ():
             shape = self.weights[name].shape[:2]

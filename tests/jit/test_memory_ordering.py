@@ -56,6 +56,8 @@ def required(source, arch):
         return WAIT + SEE_RELEASE + SIGNAL + pdl
     if kernel == "waves":
         return SIGNAL + [("finish_wave", "atom.acq_rel.gpu"), ("finish_wave", RELEASE)] + pdl
+    if kernel == "route_few":
+        return [("is_last_to_finish", "atom.acq_rel.gpu"), *pdl]
     if kernel == "one_token":
         return [("show_operand_to_wgmma", "fence.proxy.async.shared::cta"), *pdl]
     needs = list(BETWEEN_GEMMS)
@@ -100,7 +102,8 @@ def found(source, arch):
 
 
 def ordered_sources(arch):
-    kernels = (*EXCHANGE_KERNELS, "expert_ffn", "fused_experts", "local_experts", "one_token")
+    experts = ("expert_ffn", "fused_experts", "local_experts", "one_token")
+    kernels = (*EXCHANGE_KERNELS, *experts, "route_few")
     return [source for source in all_sources(arch) if source.entry in kernels]
 
 

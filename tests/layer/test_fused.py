@@ -35,6 +35,7 @@ class Form(ModelOfAnyForm):
 
 FP8, REDUCED = {"quantize": "fp8"}, {"combine": "reduced"}
 GPT_OSS = {"activation": "clamped_swiglu", "biased": True, "inner": 320}
+INT4 = {"decoded": "int4", "inner": 192, "activation": epmoe.Activation("situ", up_limit=2)}
 CASES = {
     "decode": ({"shared_experts": 2}, {"gated": True}),
     "prefill": ({"max_tokens": 700, "hidden": 520, "shared_experts": 1}, {"activation": "geglu"}),
@@ -52,6 +53,10 @@ CASES = {
     "long_rows": ({"hidden": 4096, "max_tokens": 40}, {"inner": 136}),
     "fp8_decode": (FP8 | {"shared_experts": 2}, {"activation": "relu2"}),
     "fp8_prefill": (FP8 | {"max_tokens": 700, "hidden": 2880, "shared_experts": 1}, GPT_OSS),
+    "mxfp4": ({"max_tokens": 300, "hidden": 576}, GPT_OSS | {"decoded": "mxfp4", "inner": 192}),
+    "int4": ({"max_tokens": 700, "hidden": 320, "shared_experts": 1}, INT4),
+    "fp8_channel": ({"hidden": 336, "dtype": torch.float16}, {"decoded": "fp8_channel"}),
+    "fp8_channel_fp8_rows": (FP8 | {"max_tokens": 700, "hidden": 336}, {"decoded": "fp8_channel"}),
 }
 
 
@@ -134,6 +139,12 @@ def launches(call):
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph(keep_graph=True)):
         call()
     return checked(driver().cuGraphGetNodes(graph.raw_cuda_graph()), "count a graph's nodes")
+
+
+def launches_after_logits(layer, x, **options):
+    """For more tokens than the router's one launch takes."""
+    for_logits = launches(lambda: layer.router._logits(x, False))
+    return launches(lambda: layer(x, **options)) - for_logits
 
 
 @NEEDS_HOPPER

@@ -29,6 +29,18 @@ enum ProducerWarp : u32 { SCHEDULER_WARP, WEIGHTS_WARP, ROWS_WARP, PUBLISHER_WAR
 static_assert(GATHER_WARPS == 2 || (GATHER_WARPS == 6 && GATHERED && !SCALED));
 constexpr u32 CTA_THREADS = 128 * CONSUMERS + 32 * (ROWS_WARP + GATHER_WARPS);
 
+// The biases and scales that a tile's epilogue will load. Beside the weights' stream, a load from
+// HBM would stall it for 2 us.
+template <class G> DEVICE void prefetch_channels(const Params& p, const Tile& tile) {
+  constexpr u32 SECTORS = G::CTA_WIDTH / 8;  // of scales
+  const u32 half = threadIdx.x / SECTORS, n_block = tile.n_block * CLUSTER + cta_rank();
+  const u32 channel = n_block * G::CTA_WIDTH + threadIdx.x % SECTORS * 8;
+  if (half > G::GATED || channel >= G::WIDTH) return;
+  const u64 at = u64(G::GATED ? 2 * tile.expert + half : tile.expert) * G::WIDTH + channel;
+  if (G::HAS_BIAS) prefetch_l2(biases_of<G>(p) + at);
+  if (CHANNEL_SCALED) prefetch_l2(scales_of<G>(p) + at);
+}
+
 DEVICE void consume(SharedStorage& s, const Params& p, u32 warpgroup) {
   PipelineState pipe(nth_tile(s, 0));
   pipe.atom_size = warp_uniform(pipe.atom_size), pipe.stages = warp_uniform(pipe.stages);
@@ -37,6 +49,7 @@ DEVICE void consume(SharedStorage& s, const Params& p, u32 warpgroup) {
     const Tile ahead = nth_tile(s, n);
     const u32 rows = warp_uniform(ahead.rows), k_blocks = warp_uniform(ahead.k_end - ahead.k_begin);
     if (!rows) return;
+    ahead.in_gemm2 ? prefetch_channels<Gemm2>(p, ahead) : prefetch_channels<Gemm1>(p, ahead);
     consumer.mainloop(s, pipe, rows, k_blocks, GATHERED && !warp_uniform(ahead.in_gemm2));
     const Tile tile = s.tiles[n % QUEUE];  // read again, so that the main loop holds no copy
     if (warp_uniform(tile.in_gemm2)) {

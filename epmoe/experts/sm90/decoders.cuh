@@ -29,10 +29,10 @@ __host__ __device__ constexpr u32 power_of_two(int exponent) {
 
 // One half in both. ptxas folds this into the operand of the instruction that uses it.
 DEVICE u32 both_from(u32 pair, u32 half) {
-  u32 both;
-  if (half) asm("{.reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {b, b};}" : "=r"(both) : "r"(pair));
-  else asm("{.reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {a, a};}" : "=r"(both) : "r"(pair));
-  return both;
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[half]));
+  return pair;
 }
 
 // For the order of packing.py. `Codes` widens one word, with the scales of its atom.

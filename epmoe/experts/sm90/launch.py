@@ -11,6 +11,8 @@ from epmoe.activations import is_gated
 from epmoe.config import fp8_groups
 from epmoe.experts.problem import TILE_ORDERS, Problem, Weights
 from epmoe.experts.sm90.shapes import (
+    DECODING_FEW,
+    DECODING_MANY,
     LARGE_TOKENS_A,
     SCHEDULER_WORDS,
     SMALL,
@@ -18,9 +20,10 @@ from epmoe.experts.sm90.shapes import (
     SMEM_BYTES,
     Shape,
     choose_shape,
+    decoding_tiling,
 )
 from epmoe.experts.sm90.tensor_maps import rows_map, weights_map
-from epmoe.formats import BLOCK_FP8
+from epmoe.formats import BLOCK_FP8, CHANNEL_FP8, INT4, MXFP4
 
 _FOLDER = Path(__file__).parent
 _CLEAR = jit.KernelSource(_FOLDER / "clear.cu", "clear_counters", {})
@@ -45,7 +48,13 @@ def example_sources(arch: str) -> list[jit.KernelSource]:
         Shape(*gpt_oss, tiling=LARGE_TOKENS_A, format=BLOCK_FP8),
         Shape(torch.float32, 80, 16, "relu2", tiling=SMALL_TOKENS_A, format=BLOCK_FP8),
     )
-    return [_CLEAR, *map(source, shapes)]
+    decoded = (
+        (Shape(torch.bfloat16, 7168, 2048, format=INT4), DECODING_MANY),
+        (Shape(*gpt_oss, format=MXFP4), DECODING_FEW),
+        (Shape(torch.bfloat16, 80, 16, "situ", format=CHANNEL_FP8), DECODING_FEW),
+    )
+    fitted = (shape._replace(tiling=decoding_tiling(shape, tiling)) for shape, tiling in decoded)
+    return [_CLEAR, *map(source, (*shapes, *fitted))]
 
 
 @functools.cache

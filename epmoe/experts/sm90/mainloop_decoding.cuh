@@ -8,25 +8,25 @@
 #include "experts/sm90/weights_as_a.cuh"
 
 template <class Decoder> struct DecodingLoop {
+  static constexpr float SUM_FACTOR = Decoder::SUM_FACTOR;
+  static constexpr u32 OPERAND_REGISTERS = BLOCK_M > 64 ? 16 : 32;
+
   // A step is so many groups of 32 weights along K, of one slice. Long ones have less overhead, but
   // beside large accumulators two of them do not fit. A stage has an even number of steps.
-  static constexpr u32 STEP_GROUPS =
-      CONSUMERS * SLICES * BLOCK_M <= 256 && K_ATOMS * SLICES % 2 == 0 ? 2 : 1;
-  static constexpr u32 ATOM_STEPS = 2 / STEP_GROUPS, STEPS = K_ATOMS * SLICES * ATOM_STEPS;
-  static constexpr u32 OPERAND_REGISTERS = 2 * 8 * STEP_GROUPS;
-  static constexpr float SUM_FACTOR = Decoder::SUM_FACTOR;
-
-  // Where a step lies in its stage.
-  struct Step {
+  template <int TOKENS> struct StepOf {
+    static constexpr u32 GROUPS = TOKENS <= 64 && K_ATOMS * SLICES % 2 == 0 ? 2 : 1;
+    static constexpr u32 PER_ATOM = 2 / GROUPS, PER_STAGE = K_ATOMS * SLICES * PER_ATOM;
     u32 atom, slice, group;
 
-    DEVICE explicit Step(u32 n)
-        : atom(n / ATOM_STEPS / SLICES), slice(n / ATOM_STEPS % SLICES), group(n % ATOM_STEPS) {}
+    DEVICE explicit StepOf(u32 n)
+        : atom(n / PER_ATOM / SLICES), slice(n / PER_ATOM % SLICES), group(n % PER_ATOM) {}
   };
 
   template <int TOKENS>
   static DEVICE void multiply(Accumulator (&accumulators)[SLICES], u32 warpgroup, SharedStorage& s,
                               PipelineState& pipe, u32 k_blocks, bool gathered) {
+    using Step = StepOf<TOKENS>;
+    constexpr u32 STEP_GROUPS = Step::GROUPS, STEPS = Step::PER_STAGE;
     // The warp's 16 rows in the first slice.
     const Decoder decoder(64 * SLICES * warpgroup + threadIdx.x / 32 % 4 * 16);
     typename Decoder::Atom stored;
@@ -67,6 +67,10 @@ template <class Decoder> struct DecodingLoop {
       wgmma_wait_all();
       release_stage(s, stage);
     }
+    // So the registers of the tokens that the tile lacks are free during the loop.
+#pragma unroll
+    for (u32 i = SLICES * TOKENS / 2; i < SLICES * BLOCK_M / 2 && STEP_GROUPS > 1; ++i)
+      accumulators[i % SLICES][i / SLICES] = 0;
   }
 };
 

@@ -55,10 +55,15 @@ LARGE = Tiling(
     prefetch_bytes=0,
 )
 # Where tokens are wgmma's A operand, each consumer takes 64 of them. With many rows, tiles are
-# cut at multiples of 64, so that few leave a consumer half idle, and without multicast L2 is the
-# bound.
+# cut at multiples of 64, a wgmma's height, and without multicast L2 is the bound.
 SMALL_TOKENS_A = SMALL._replace(block_n=256, consumers=2, k_atoms=1)
 LARGE_TOKENS_A = SMALL_TOKENS_A._replace(box_m=64, cluster=2)
+# Weights that are decoded in registers take many warps to decode as fast as HBM delivers them. They
+# are so small that, in narrower tiles, loading the rows would make L2 the bound.
+DECODING_FEW = SMALL._replace(block_m=64, block_n=256, k_atoms=4, consumers=4, max_stages=12)
+DECODING_SOME = DECODING_FEW._replace(block_m=128, k_atoms=2)
+# Two accumulators of 88 registers leave room for two steps' fragments.
+DECODING_MANY = DECODING_SOME._replace(block_m=176, k_atoms=1, consumers=2, cluster=2)
 
 
 class Shape(NamedTuple):
@@ -134,6 +139,17 @@ class Shape(NamedTuple):
         }
 
 
+def decoding_tiling(shape: Shape, tiling: Tiling) -> Tiling:
+    """One of the three for decoded weights, fitted to their format and sizes."""
+    sizes = shape.hidden, shape.intermediate
+    # Where 192 divides the sizes and 256 does not, as in gpt-oss, three consumers waste nothing.
+    if not any(size % 192 for size in sizes) and any(size % 256 for size in sizes):
+        tiling = tiling._replace(block_n=192, consumers=3, k_atoms=min(3, tiling.k_atoms))
+        if tiling.cluster > 1:
+            tiling = tiling._replace(block_m=192, box_m=32, cluster=1)
+    return tiling._replace(k_atoms=min(tiling.k_atoms, 128 // shape.weight_atom_bytes))
+
+
 def choose_shape(
     weights: Weights,
     format: WeightFormat,
@@ -153,6 +169,10 @@ def choose_shape(
     biased = weights.gate_up_bias is not None, weights.down_bias is not None
     form = dtype, hidden, intermediate, activation, *biased
     shape = Shape(*form, (split_k or 1,) * 2, tiling, format)
+    if format.mainloop.decoder:
+        some = capacity // experts <= 4 * DECODING_SOME.block_m and not batch_invariant
+        tiling = DECODING_FEW if small else DECODING_SOME if some else DECODING_MANY
+        shape = shape._replace(tiling=decoding_tiling(shape, tiling))
     if split_k or not small or not format.mainloop.splits_k:
         return shape
     # A split pays only where K is long and the tiles would leave half of the SMs idle.

@@ -134,13 +134,17 @@ DEVICE void st_global_no_allocate_v4(void* address, uint4 v, bool enabled) {
                : "memory");
 }
 
+DEVICE void prefetch_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // Shared memory is addressed by its 32-bit offset.
 DEVICE u32 smem_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 template <u32 BYTES> DEVICE u32 ld_shared(u32 address) {
   u32 v;
-  if constexpr (BYTES == 2) asm volatile("ld.shared.u16 %0, [%1];" : "=r"(v) : "r"(address) : "memory");
-  else asm volatile("ld.shared.u32 %0, [%1];" : "=r"(v) : "r"(address) : "memory");
+  if (BYTES == 2) asm volatile("ld.shared.u16 %0, [%1];" : "=r"(v) : "r"(address) : "memory");
+  if (BYTES == 4) asm volatile("ld.shared.u32 %0, [%1];" : "=r"(v) : "r"(address) : "memory");
   return v;
 }
 

@@ -14,7 +14,7 @@ from epmoe.exchange import Exchange
 from epmoe.exchange.port import LocalPairs, Routing, begin_local_round, local_port
 from epmoe.experts.sm90.launch import STRUCTS, GroupedGemms, aligned, counter_words
 from epmoe.experts.sm90.shapes import CACHED_RUNS, SMALL, SORTED_PAIRS, Shape
-from epmoe.formats import BLOCK_FP8
+from epmoe.formats import CHANNEL_FP8, MXFP4
 from epmoe.jit.structs import Struct
 from epmoe.labels import labelled
 from epmoe.layer.fused_sm90.one_token import OneToken, first_state, tiled_for_one_token
@@ -42,7 +42,8 @@ def example_sources(arch: str) -> list[jit.KernelSource]:
     return [
         _source(gathering(shape, 1, 1), 8, 128),
         _source(gathering(shape, 512, 1), 8, 128),
-        _source(gathering(shape._replace(format=BLOCK_FP8), 1, 1), 8, 128),
+        _source(gathering(shape._replace(format=CHANNEL_FP8.for_rows("fp8")), 1, 1), 8, 128),
+        _source(gathering(shape._replace(format=MXFP4), 1, 1), 8, 128),
         _source(gathering(split, 1, 1), 3, 500),
     ]
 

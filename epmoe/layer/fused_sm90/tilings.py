@@ -2,7 +2,16 @@
 
 from collections.abc import Callable
 
-from epmoe.experts.sm90.shapes import LARGE, LARGE_TOKENS_A, SMALL, SMALL_TOKENS_A, Shape
+from epmoe.experts.sm90.shapes import (
+    DECODING_FEW,
+    DECODING_SOME,
+    LARGE,
+    LARGE_TOKENS_A,
+    SMALL,
+    SMALL_TOKENS_A,
+    Shape,
+    decoding_tiling,
+)
 
 # Gathered rows cannot be multicast, so none has a cluster. With two consumers an SM can read twice
 # its share of HBM's bandwidth, which shortens the tail, when other CTAs have run out of tiles.
@@ -24,6 +33,8 @@ def gathering(staged: Shape, mean_rows: float, experts_per_sm: float) -> Shape:
         tiling = SMALL_TOKENS_A if mean_rows <= 100 else MANY_TOKENS_A
     elif staged.splits != (1, 1):
         tiling = staged.tiling
+    elif staged.format.mainloop.decoder:
+        tiling = decoding_tiling(staged, DECODING_FEW if mean_rows <= 40 else DECODING_SOME)
     elif mean_rows <= 16:
         tiling = FEW_ROWS
     elif mean_rows > MANY_ROWS.block_m:
