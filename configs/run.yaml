@@ -12,6 +12,7 @@ trace_layer: null  # the layer of a trace to replay; null is the middle one
 placement: linear  # or planned: by plan_placement, from the workload's demand
 spare_slots: 0  # replicas of hot experts that the planner may add
 dtype: bfloat16  # float16 or float32
+weights: null  # fp8, fp8_channel, mxfp4 or int4: the experts' format; null is dtype
 combine: exact  # or reduced
 quantize: null  # fp8 or int8: how dispatch moves the rows
 shared_ranks: 0  # ranks that hold only a shared expert

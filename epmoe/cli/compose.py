@@ -138,7 +138,8 @@ class Composer(Generic[Settings]):
             for override in values:
                 _check_key(override.key, known, override.file)
             with self.naming_files(overrides), hydra_errors():
-                config = hydra.compose(self.command, [*choice, *map(self._for_hydra, values)])
+                texts = [text for override in values for text in self._for_hydra(override)]
+                config = hydra.compose(self.command, [*choice, *texts])
                 return _typed(self._schema, config)
 
     @contextmanager
@@ -164,10 +165,12 @@ class Composer(Generic[Settings]):
         except ConfigError as error:
             raise ConfigError(_from(chosen[-1].file, str(error))) from None
 
-    def _for_hydra(self, override: Override) -> str:
+    def _for_hydra(self, override: Override) -> list[str]:
+        if override.key == "model.activation":  # Hydra would merge a mapping into the model's own
+            return [f"{override.key}=null", str(override)]
         if override.key not in self.text_keys or override.value == "null" or override.is_quoted:
-            return str(override)
-        return f"{override.key}={quoted(literal(override.value))}"
+            return [str(override)]
+        return [f"{override.key}={quoted(literal(override.value))}"]
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from typing import Any
 import yaml
 
 from epmoe import ConfigError
-from epmoe.cli.files import read_text, user_path
+from epmoe.cli.files import read_json, read_text, user_path
 from epmoe.cli.settings import Common
 from epmoe.cli.torchrun import may_restart
 
@@ -101,6 +101,14 @@ class RunFolder:
         assert self.path is not None
         with writing(), (self.path / "results.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps({"format": FORMAT, **result}) + "\n")
+
+    def describe(self, facts: dict[str, Any]) -> None:
+        """Add to run.json what only the ranks could find out."""
+        assert self.path is not None
+        path, draft = self.path / "run.json", self.path / ".run.json"
+        with writing():
+            draft.write_text(json.dumps(read_json(path) | facts, indent=2) + "\n", encoding="utf-8")
+            draft.replace(path)
 
     def records(self) -> list[dict[str, Any]]:
         assert self.path is not None

@@ -1,7 +1,7 @@
 """The types of the keys in `configs/` that commands share."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from epmoe import Activation, ConfigError, InputError, route
 from epmoe.checks import whole_number
 from epmoe.config import FLOAT_DTYPES
 from epmoe.exchange import TRANSPORTS
+from epmoe.experts import ACTIVATIONS
 from epmoe.formats import WeightFormat
 
 _PACKAGE = Path(__file__).parents[1]
@@ -36,7 +37,7 @@ class Model:
     top_k: int
     hidden: int
     intermediate: int
-    activation: str = "swiglu"
+    activation: Any = "swiglu"  # a name, or the arguments of `Activation`
     expert_bias: bool = False
     shared_experts: int = 0
     shared_gate: bool = False
@@ -48,9 +49,15 @@ class Model:
     top_groups: int | None = None
     scale: float = 1.0
 
-    @property
     def expert_activation(self) -> Activation:
-        return Activation(self.activation)
+        given = self.activation if isinstance(self.activation, dict) else {"name": self.activation}
+        for key in given:
+            one_of("a key of model.activation", key, [f.name for f in fields(Activation)])
+        one_of("model.activation", given.get("name"), tuple(ACTIVATIONS))
+        try:
+            return Activation(**given)
+        except ConfigError as error:
+            raise ConfigError(f"model.activation: {error}") from None
 
     def check_sizes(self, format: WeightFormat) -> None:
         for name, size in (("hidden", self.hidden), ("intermediate", self.intermediate)):

@@ -39,6 +39,7 @@ def chosen_cells(settings: BenchSettings) -> list[Cell]:
     if model := settings.model:
         config_for(model, 1)  # refuses an impossible shape
         model.check_routing()
+        model.expert_activation()
         if model.intermediate < 8 or model.intermediate % 8:
             raise ConfigError(f"intermediate must be a multiple of 8, got {model.intermediate}")
     every = standard_cells(*map(compose.load_model, ("default", "deepseek_v3", "qwen3_30b")))

@@ -31,7 +31,7 @@ class W4FfnProblem(RankRows):
     ) -> None:
         generator = team.generator(seed)
         super().__init__(model, tokens, ranks, team, generator, weight_bytes=_WEIGHT_BYTES[kind])
-        self.kind, own = kind, model.expert_activation
+        self.kind, own = kind, model.expert_activation()
         self.activation = own if own.name == "clamped_swiglu" else Activation("swiglu")
         new = partial(torch.empty, dtype=torch.bfloat16, device=team.device)
 

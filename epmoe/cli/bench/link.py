@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from epmoe import Experts, MoELayer, Router, expert_ffn, reference, window_bytes
-from epmoe.cli.bench.cells import SERVER_TOKENS, Cell
+from epmoe.cli.bench.cells import Cell, server_capacity
 from epmoe.cli.bench.checking import poison, poisoned_allocations, require, require_close_rows
 from epmoe.cli.bench.contest import OURS, Contest
 from epmoe.cli.bench.layer_problem import FP8_TOLERANCE, TOLERANCE
@@ -38,7 +38,7 @@ class Node:
 
     def __init__(self, cell: Cell, team: Team, seed: int) -> None:
         model, self.cell, self.team = cell.model, cell, team
-        sized = config_for(model, max(cell.tokens, SERVER_TOKENS))
+        sized = config_for(model, server_capacity(cell.tokens, team.on_gpu))
         self.config = replace(sized, quantize="fp8" if cell.is_fp8 else None)
         placed, generator = map_experts(self.config, cell.ranks), team.generator(seed)
         self._sizes = [len(experts) for experts in placed.experts_of_rank]
@@ -80,12 +80,8 @@ class Node:
         rows = self.x[rank].float()
         if self.cell.is_fp8:
             dequantize(*quantize(rows, FP8), rows)
-        expected = torch.zeros_like(rows)
-        for place in range(self._sizes[0]):
-            token, k = (self.places[rank] == place).nonzero().unbind(1)
-            gate_up, down = self.weight_sets[0].of_expert(place, torch.float32)
-            y = F.linear(reference.activate(F.linear(rows[token], gate_up), "swiglu"), down)
-            expected.index_add_(0, token, y * self._shares[rank][token, k, None])
+        weights = self.weight_sets[0].values()
+        expected = reference.layer(rows, self.places[rank], self._shares[rank], *weights)
         require_close_rows(out, expected, FP8_TOLERANCE if self.cell.is_fp8 else TOLERANCE)
 
     def experts_alone(self) -> Call:

@@ -57,6 +57,15 @@ class Weights:
                 expert.copy_(codes.clamp_(-largest, largest))
         return made
 
+    def values(self) -> tuple[Tensor, Tensor]:
+        """All experts' `gate_up` and `down`; in fp32 if they have scales."""
+        if self.down_scales is None:
+            return self.gate_up, self.down
+        gate_up, down = (torch.empty_like(t, dtype=torch.float32) for t in (self.gate_up, self.down))
+        for expert in range(len(down)):
+            gate_up[expert], down[expert] = self.of_expert(expert, torch.float32)
+        return gate_up, down
+
     def of_expert(self, expert: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The values of its `gate_up` and `down`."""
         gate_up, down = self.gate_up[expert], self.down[expert]

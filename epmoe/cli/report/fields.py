@@ -121,7 +121,7 @@ def _run_result(record: Record, where: str) -> Record:
         "straggler": _optional(_INDEX),
         "stages_us": _OBJECT if record.get("passed") else _optional(_OBJECT),
         **dict.fromkeys(("row_bytes", "spare_slots"), _optional(_INDEX)),
-        **dict.fromkeys(("workload", "workload_detail", "placement"), _optional(_TEXT)),
+        **dict.fromkeys(("workload", "workload_detail", "placement", "weights"), _optional(_TEXT)),
     }
     result = _check(record, kinds, where)
     if result["stages_us"] is not None:

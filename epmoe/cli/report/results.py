@@ -107,8 +107,10 @@ def differing_keys(sources: Sequence[Source]) -> list[str]:
     """The settings in which they differ. A group's fields are left out where its name differs."""
     known = [source.settings for source in sources if source.settings]
     keys = dict.fromkeys(key for settings in known for key in settings)
-    differing = [key for key in keys if len({settings.get(key) for settings in known}) > 1]
-    return [key for key in differing if key.rpartition(".")[0] not in differing]
+    # A key that an earlier release lacked had the meaning that null has now.
+    differing = [key for key in keys if len({own.get(key, "null") for own in known}) > 1]
+    groups = tuple(f"{key}." for key in differing)
+    return [key for key in differing if not key.startswith(groups)]
 
 
 class _Reader:

@@ -65,8 +65,9 @@ def sources(sources: Sequence[Source]) -> Table:
 
 
 def describe_run(run: Record) -> str:
+    weights = f" and {run['weights']} weights" if run["weights"] else ""
     parts = [
-        f"{run['model']} with I={run['intermediate']}",
+        f"{run['model']} with I={run['intermediate']}{weights}",
         f"{run['ranks']} ranks on {run['hardware']}",
         f"{run['tokens']} tokens",
         f"{run['transport']} transport",

@@ -28,9 +28,11 @@ def _prepare(table: SweepTable, settings: RunSettings) -> tuple[RunSettings, Cal
 def _run(table: SweepTable, plan: Plan, folder: RunFolder, label: str | None) -> Ending:
     quiet = label is not None
     ending = launch_job(run_rank, plan, folder, quiet, settings=plan.settings, ranks=plan.ranks)
+    if records := folder.records() if folder.path else []:
+        folder.describe({key: records[0][key] for key in ("weights", "expert_kernel")})
     if label is None:
         return ending
-    if not (records := folder.records()):
+    if not records:
         return ending if ending.status else Ending(1, "the ranks stored no result")
     if failed := [name for name, check in records[0]["checks"].items() if check["failed_ranks"]]:
         return Ending(1, f"mismatch in {', '.join(failed)}")

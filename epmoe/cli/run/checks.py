@@ -12,6 +12,9 @@ from epmoe.config import FP8_GROUP
 # A token's error over the size of its terms: two units in the last place of a 16-bit float.
 # In fp32 it is the long sums, not the last rounding, that set the error.
 LAYER_LIMITS = {torch.bfloat16: 2.0**-6, torch.float16: 2.0**-9, torch.float32: 2e-5}
+# Added where the activation is rounded to FP8: half a unit in its last place. The reference keeps
+# it exact, since a value near a tie may be rounded either way.
+FP8_ROUNDING = 2.0**-4
 _WEIGHT_LIMIT = 1e-6
 
 
@@ -104,6 +107,16 @@ def _as_dispatched(work: Workload, x: Tensor) -> Tensor:
     return (rows.float() * scales).to(x.dtype)
 
 
+def _expert_output(work: Workload, expert: int, rows: Tensor) -> Tensor:
+    tensors = work.expert(expert)
+    if not work.format.is_plain:
+        stored = map(tensors.pop, ("gate_up", "down", "gate_up_scales", "down_scales"))
+        tensors["gate_up"], tensors["down"] = reference.dequantize_expert(*stored)
+    if kind := work.format.quantize:
+        rows = reference.dequantize(*reference.quantize(rows, kind))
+    return reference.expert(rows, **tensors, activation=work.activation)
+
+
 def check_layer(work: Workload, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor) -> Finding:
     """This rank's tokens through every expert that they chose, one at a time, in float64."""
     model, sent = work.model, _as_dispatched(work, x)
@@ -111,7 +124,7 @@ def check_layer(work: Workload, x: Tensor, ids: Tensor, weights: Tensor, out: Te
     energy = torch.zeros_like(expected[:, 0])
 
     def add(expert: int, rows: Tensor, tokens: Tensor, shares: Tensor) -> None:
-        y = reference.expert(rows[tokens], **work.expert(expert), activation=model.activation)
+        y = _expert_output(work, expert, rows[tokens])
         expected.index_add_(0, tokens, y.mul_(shares[:, None]))
         energy.index_add_(0, tokens, y.square().sum(1))
 
@@ -125,7 +138,8 @@ def check_layer(work: Workload, x: Tensor, ids: Tensor, weights: Tensor, out: Te
             shares = (x.double() @ work.shared_gate[index].double()).sigmoid()
         add(model.num_experts + index, sent if work.config.shared_ranks else x, every_token, shares)
     errors = expected.sub_(out).norm(dim=1) / energy.sqrt().clamp(min=torch.finfo(x.dtype).tiny)
-    return Finding("layer", _largest(errors), LAYER_LIMITS[x.dtype])
+    rounding = FP8_ROUNDING if work.format.for_rows(work.config.quantize).quantize else 0
+    return Finding("layer", _largest(errors), LAYER_LIMITS[x.dtype] + rounding)
 
 
 def check_logits(work: Workload, x: Tensor, logits: Tensor) -> Finding:

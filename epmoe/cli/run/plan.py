@@ -6,13 +6,16 @@ from dataclasses import dataclass
 
 from epmoe import ConfigError, MoEConfig, plan_placement, window_bytes
 from epmoe.checks import whole_number
+from epmoe.cli.four_bit import FOUR_BIT
 from epmoe.cli.run.routes import Routes, make_routes
 from epmoe.cli.settings import DTYPES, Common, Model, one_of
 from epmoe.cli.torchrun import torchrun_world_size
 from epmoe.config import MAX_HIDDEN, MAX_RANKS, MAX_TOKENS
-from epmoe.experts import ACTIVATIONS, TILE_ORDERS
+from epmoe.experts import TILE_ORDERS
+from epmoe.formats import BLOCK_FP8, CHANNEL_FP8, PLAIN, WeightFormat
 from epmoe.placement import map_experts
 
+WEIGHTS = {None: PLAIN, "fp8": BLOCK_FP8, "fp8_channel": CHANNEL_FP8, **FOUR_BIT}
 _DEFAULT_RANKS = 4
 _SHRUNK_BYTES = 384 << 20  # all experts together
 NO_WAITS = "profile=true needs a window transport: collective cannot tell whom it waits for"
@@ -31,6 +34,7 @@ class RunSettings(Common):
     placement: str
     spare_slots: int
     dtype: str
+    weights: str | None
     combine: str
     quantize: str | None
     shared_ranks: int
@@ -50,10 +54,16 @@ class Plan:
     routes: Routes
     planned: list[list[int]]  # the planner's placement, whether or not it is the one that runs
 
+    @property
+    def format(self) -> WeightFormat:
+        return WEIGHTS[self.settings.weights]
+
 
 def make_plan(settings: RunSettings) -> Plan:
     model = settings.model
     one_of("dtype", settings.dtype, DTYPES)
+    one_of("weights", settings.weights, WEIGHTS)
+    format = WEIGHTS[settings.weights]
     one_of("placement", settings.placement, ("linear", "planned"))
     one_of("tile_order", settings.tile_order, (None, *TILE_ORDERS))
     if settings.profile and settings.transport == "collective":
@@ -70,6 +80,7 @@ def make_plan(settings: RunSettings) -> Plan:
         quantize=settings.quantize,
     )
     _check_model(model, config)
+    model.check_sizes(format)
 
     ranks = settings.ranks
     if ranks is None:
@@ -83,10 +94,11 @@ def make_plan(settings: RunSettings) -> Plan:
     whole_number("repeats", repeats, 1, 100_000)
 
     if not settings.on_gpu if settings.shrink is None else settings.shrink:
-        fitting = max(8, _SHRUNK_BYTES // _bytes_per_channel(config) // 8 * 8)
+        step = format.size_multiple  # sized as plain weights, to which the CPU widens them
+        fitting = max(1, _SHRUNK_BYTES // _bytes_per_channel(config, PLAIN) // step) * step
         model = dataclasses.replace(model, intermediate=min(model.intermediate, fitting))
     if not settings.on_gpu:
-        _check_host_memory(model, config, ranks)
+        _check_host_memory(model, config, format, ranks)
 
     routes = make_routes(
         settings.workload,
@@ -105,7 +117,7 @@ def make_plan(settings: RunSettings) -> Plan:
 
 
 def _check_model(model: Model, config: MoEConfig) -> None:
-    one_of("model.activation", model.activation, ACTIVATIONS)
+    model.expert_activation()
     if whole_number("model.intermediate", model.intermediate, 8, MAX_HIDDEN) % 8:
         raise ConfigError(f"model.intermediate must be a multiple of 8, got {model.intermediate}")
     if model.shared_gate and config.shared_ranks:
@@ -113,15 +125,17 @@ def _check_model(model: Model, config: MoEConfig) -> None:
     model.check_routing()
 
 
-def _bytes_per_channel(config: MoEConfig) -> int:
-    """What all experts together take for each unit of I."""
-    return 3 * (config.num_experts + config.shared_experts) * config.hidden * config.dtype.itemsize
+def _bytes_per_channel(config: MoEConfig, format: WeightFormat) -> int:
+    """What all experts together take for each unit of I, scales aside."""
+    stored = config.dtype if format.is_plain else format.storage[0]
+    values = 3 * (config.num_experts + config.shared_experts) * config.hidden
+    return values * stored.itemsize // format.packed
 
 
-def _check_host_memory(model: Model, config: MoEConfig, ranks: int) -> None:
+def _check_host_memory(model: Model, config: MoEConfig, format: WeightFormat, ranks: int) -> None:
     """A host that runs out of memory kills a rank with no word, so a hopeless run is refused."""
     here = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-    weights = model.intermediate * _bytes_per_channel(config) * here // ranks
+    weights = model.intermediate * _bytes_per_channel(config, format) * here // ranks
     pairs = config.max_tokens * config.top_k * config.hidden * config.dtype.itemsize
     # Each pair's row is held once by the exchange and twice by the checks.
     rows = here * (window_bytes(config, min(ranks, MAX_RANKS)) + 3 * pairs)

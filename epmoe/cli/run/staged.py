@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from epmoe import Dispatched, Experts, MoELayer, SharedExperts, expert_ffn
+from epmoe.formats import format_of
 from epmoe.quantization import dequantize
 
 
@@ -18,19 +19,23 @@ def _run(experts: Experts, rows: Tensor, counts: Tensor, **options: Any) -> Tens
         activation=experts.activation,
         gate_up_bias=experts.gate_up_bias,
         down_bias=experts.down_bias,
+        gate_up_scales=experts.gate_up_scales,
+        down_scales=experts.down_scales,
         **options,
     )
 
 
 def run_experts(layer: MoELayer, got: Dispatched) -> Tensor:
     """The routed experts' outputs, written over the received rows unless those are quantised."""
-    rows = got.expand_x
-    if got.scales is not None:  # the workload's weights never are
-        rows = torch.empty_like(rows, dtype=layer.exchange.config.dtype)
+    experts, config, rows, scales = layer.experts, layer.exchange.config, got.expand_x, got.scales
+    out = rows if scales is None else torch.empty_like(rows, dtype=config.dtype)
+    format = format_of(experts.down, experts.down_scales).for_rows(config.quantize)
+    if scales is not None and format.quantize != config.quantize:
         valid = slice(len(rows) if rows.is_cuda else int(got.recv_count))  # a GPU must not wait
-        dequantize(got.expand_x[valid], got.scales[valid], rows[valid])
+        dequantize(rows[valid], scales[valid], out[valid])
+        rows, scales = out, None
     order = layer.tile_order if isinstance(layer, OrderedLayer) else None
-    return _run(layer.experts, rows, got.expert_token_nums, out=rows, tile_order=order)
+    return _run(experts, rows, got.expert_token_nums, out=out, scales=scales, tile_order=order)
 
 
 def _run_shared(shared: SharedExperts, x: Tensor) -> Tensor:

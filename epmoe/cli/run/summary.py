@@ -16,7 +16,8 @@ Record = dict[str, Any]
 
 
 def describe_setup(rank: Rank, plan: Plan, transport: str, fused: bool) -> Record:
-    echoed = ("dtype", "combine", "quantize", "shared_ranks", "tile_order", "seed")
+    echoed = ("dtype", "weights", "combine", "quantize", "shared_ranks", "tile_order", "seed")
+    format = plan.format.for_rows(plan.config.quantize)
     return {
         "model": plan.model.name,
         "experts": plan.model.num_experts,
@@ -36,7 +37,7 @@ def describe_setup(rank: Rank, plan: Plan, transport: str, fused: bool) -> Recor
         "backend": rank.backend,
         "transport": transport,
         "window_bytes": 0 if transport == "collective" else window_bytes(plan.config, plan.ranks),
-        "expert_kernel": kernel_name(rank.device, plan.config.dtype),
+        "expert_kernel": kernel_name(rank.device, plan.config.dtype, format),
         "fused": fused,
     }
 
@@ -89,7 +90,8 @@ def setup_text(setup: Record, plan: Plan) -> str:
 def _kernel_text(setup: Record) -> str:
     kernel, order = setup["expert_kernel"], setup["tile_order"]
     ignored = " (it ignores tile_order)" if order and kernel == "cpu" else ""
-    return f"{kernel} kernel{ignored}, {'fused' if setup['fused'] else 'staged'} layer"
+    weights = f"{setup['weights']} weights, " if setup["weights"] else ""
+    return f"{weights}{kernel} kernel{ignored}, {'fused' if setup['fused'] else 'staged'} layer"
 
 
 def _imbalance(load: list[int]) -> float:

@@ -1,15 +1,25 @@
 """Random tokens and weights, of which any rank can see any other's without communication."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from epmoe import Exchange, Experts, MoELayer, Router, SharedExperts
+from epmoe import Exchange, Experts, MoELayer, Router, SharedExperts, pack_4bit
+from epmoe.cli.four_bit import FOUR_BIT, random_four_bit
 from epmoe.cli.run.plan import Plan
 from epmoe.cli.run.staged import OrderedLayer
+from epmoe.config import FP8
 from epmoe.experts import is_gated
+
+_FP8_DEVIATION = 110.0  # the largest of a block's values is then about FP8's largest
+
+
+def _shifted(values: Tensor, count: int, shape: Sequence[int]) -> Tensor:
+    """`count` tensors for the memory of one: each starts one value later in `values`."""
+    return values.flatten().unfold(0, math.prod(shape), 1)[:count].unflatten(1, shape)
 
 
 class ScriptedRouter(Router):
@@ -27,6 +37,7 @@ class Workload:
 
     def __init__(self, plan: Plan, device: torch.device) -> None:
         self.model, self.config, self.device = plan.model, plan.config, device
+        self.format, self.activation = plan.format, plan.model.expert_activation()
         self._plan = plan
         self._generator = torch.Generator().manual_seed(plan.settings.seed)
         model, hidden, inner = plan.model, plan.model.hidden, plan.model.intermediate
@@ -38,12 +49,10 @@ class Workload:
         self.logit_bias = self._draw((experts,), 0.1).float() if model.router_bias else None
         self.selection_bias = self._draw((experts,), 0.01).float() if model.selection_bias else None
         self.shared_gate = self._draw((shared, hidden), hidden**-0.5) if model.shared_gate else None
-        width = 2 * inner if is_gated(model.activation) else inner
-        shapes = {
-            "gate_up": ((width, hidden), hidden**-0.5),
-            "down": ((hidden, inner), inner**-0.5),
-        }
-        self._experts = {name: self._series(experts + shared, *how) for name, how in shapes.items()}
+        halves = 2 if is_gated(self.activation) else 1
+        width = halves * inner
+        self._experts = self._matrices("gate_up", experts + shared, halves, inner, hidden)
+        self._experts |= self._matrices("down", experts + shared, 1, hidden, inner)
         if model.expert_bias:
             self._experts["gate_up_bias"] = self._series(experts + shared, (width,), 0.1)
             self._experts["down_bias"] = self._series(experts + shared, (hidden,), 0.1)
@@ -53,19 +62,45 @@ class Workload:
         return values.to(self.config.dtype).to(self.device)
 
     def _series(self, count: int, shape: tuple[int, ...], spread: float) -> Tensor:
-        """`count` tensors for the memory of one: each starts one value later in the same draw."""
-        size = torch.Size(shape).numel()
-        return self._draw((size + count - 1,), spread).unfold(0, size, 1).unflatten(1, shape)
+        return _shifted(self._draw((math.prod(shape) + count - 1,), spread), count, shape)
+
+    def _matrices(
+        self, name: str, count: int, halves: int, rows: int, columns: int
+    ) -> dict[str, Tensor]:
+        """A series, and any scales as a checkpoint holds them. Rows have a norm of about 1."""
+        shape, kind, generator = (halves * rows, columns), self._plan.settings.weights, self._generator
+        if kind is None:
+            return {name: self._series(count, shape, columns**-0.5)}
+        scale_rows, scale_columns = self.format.scale_grid(rows, columns)
+        grid, drawn = (halves * scale_rows, scale_columns), (shape[0] + count, columns)
+        if kind in FOUR_BIT:
+            codes, scales = random_four_bit(kind, drawn, self.config.dtype, generator)
+        else:
+            codes, largest = torch.randn(drawn, generator=generator), torch.finfo(FP8).max
+            codes = codes.mul_(_FP8_DEVIATION).clamp_(-largest, largest).to(FP8)
+            scales = torch.rand(math.prod(grid) + count, generator=generator).add_(0.5)
+            scales *= columns**-0.5 / _FP8_DEVIATION
+        return {
+            name: _shifted(codes.to(self.device), count, (shape[0], codes.shape[1])),
+            f"{name}_scales": _shifted(scales.to(self.device), count, grid),
+        }
+
+    def _packed(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        for name in ("gate_up", "down") if self._plan.settings.weights in FOUR_BIT else ():
+            scales = f"{name}_scales"
+            tensors[name], tensors[scales] = pack_4bit(tensors[name], tensors[scales])
+        return tensors
 
     def expert(self, expert: int) -> dict[str, Tensor]:
         """Ids past the routed experts are the shared ones."""
-        return {name: series[expert] for name, series in self._experts.items()}
+        return self._packed({name: series[expert] for name, series in self._experts.items()})
 
     def _stacked(self, experts: Sequence[int]) -> dict[str, Tensor]:
-        return {
+        stacks = {
             name: torch.stack([series[e] for e in experts]) if experts else series[:0].contiguous()
             for name, series in self._experts.items()
         }
+        return self._packed(stacks)
 
     def layer(self, exchange: Exchange) -> MoELayer:
         model, shared = self.model, None
@@ -77,11 +112,11 @@ class Workload:
         )
         if (script := self._plan.routes.ids(exchange.rank)) is not None:
             router.script = script.to(self.device)
-        experts = Experts(**self._stacked(exchange.local_experts), activation=model.activation)
+        experts = Experts(**self._stacked(exchange.local_experts), activation=self.activation)
         if model.shared_experts and not self.config.shared_ranks:
             ids = range(model.num_experts, model.num_experts + model.shared_experts)
             shared = SharedExperts(
-                **self._stacked(ids), gate=self.shared_gate, activation=model.activation
+                **self._stacked(ids), gate=self.shared_gate, activation=self.activation
             )
         if order := self._plan.settings.tile_order:
             return OrderedLayer(exchange, router, experts, shared=shared, tile_order=order)
