@@ -61,7 +61,9 @@ class Weights:
         """All experts' `gate_up` and `down`; in fp32 if they have scales."""
         if self.down_scales is None:
             return self.gate_up, self.down
-        gate_up, down = (torch.empty_like(t, dtype=torch.float32) for t in (self.gate_up, self.down))
+        gate_up, down = (
+            torch.empty_like(t, dtype=torch.float32) for t in (self.gate_up, self.down)
+        )
         for expert in range(len(down)):
             gate_up[expert], down[expert] = self.of_expert(expert, torch.float32)
         return gate_up, down

@@ -68,7 +68,11 @@ class Workload:
         self, name: str, count: int, halves: int, rows: int, columns: int
     ) -> dict[str, Tensor]:
         """A series, and any scales as a checkpoint holds them. Rows have a norm of about 1."""
-        shape, kind, generator = (halves * rows, columns), self._plan.settings.weights, self._generator
+        shape, kind, generator = (
+            (halves * rows, columns),
+            self._plan.settings.weights,
+            self._generator,
+        )
         if kind is None:
             return {name: self._series(count, shape, columns**-0.5)}
         scale_rows, scale_columns = self.format.scale_grid(rows, columns)
