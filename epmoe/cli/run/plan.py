@@ -6,16 +6,21 @@ from dataclasses import dataclass
 
 from epmoe import ConfigError, MoEConfig, plan_placement, window_bytes
 from epmoe.checks import whole_number
-from epmoe.cli.four_bit import FOUR_BIT
 from epmoe.cli.run.routes import Routes, make_routes
 from epmoe.cli.settings import DTYPES, Common, Model, one_of
 from epmoe.cli.torchrun import torchrun_world_size
 from epmoe.config import MAX_HIDDEN, MAX_RANKS, MAX_TOKENS
 from epmoe.experts import TILE_ORDERS
-from epmoe.formats import BLOCK_FP8, CHANNEL_FP8, PLAIN, WeightFormat
+from epmoe.formats import BLOCK_FP8, CHANNEL_FP8, INT4, MXFP4, PLAIN, WeightFormat
 from epmoe.placement import map_experts
 
-WEIGHTS = {None: PLAIN, "fp8": BLOCK_FP8, "fp8_channel": CHANNEL_FP8, **FOUR_BIT}
+WEIGHTS: dict[str | None, WeightFormat] = {
+    None: PLAIN,
+    "fp8": BLOCK_FP8,
+    "fp8_channel": CHANNEL_FP8,
+    "mxfp4": MXFP4,
+    "int4": INT4,
+}
 _DEFAULT_RANKS = 4
 _SHRUNK_BYTES = 384 << 20  # all experts together
 NO_WAITS = "profile=true needs a window transport: collective cannot tell whom it waits for"
