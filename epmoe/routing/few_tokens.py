@@ -38,8 +38,8 @@ class RouterTensors(NamedTuple):
 
 
 def _source(dtype: torch.dtype, hidden: int, rule: jit.Constants) -> jit.KernelSource:
-    constants = rule | {"VALUE": jit.dtype_name(dtype), "HIDDEN": hidden, "FP8_GROUP": FP8_GROUP}
-    return jit.KernelSource(_PATH, "route_few", constants, (RouterParams,))
+    own: jit.Constants = {"VALUE": jit.dtype_name(dtype), "HIDDEN": hidden, "FP8_GROUP": FP8_GROUP}
+    return jit.KernelSource(_PATH, "route_few", rule | own, (RouterParams,))
 
 
 def example_sources(arch: str) -> list[jit.KernelSource]:

@@ -1,8 +1,9 @@
 // From a stage's narrow weights to wgmma's 16-bit A fragments, for one warp's 16 rows of a slice.
 //
 // `load` reads an atom, which is two groups of 32 weights along K, and `decode` widens one group.
-// Every result is exactly the dequantised weight, divided by SUM_FACTOR. Codes are masked into the
-// lowest bits of a float, where subnormals make them linear, and one multiplication does the rest.
+// Within the dtype's range, a result is exactly the dequantised weight divided by SUM_FACTOR. Codes
+// are masked into the lowest bits of a float, where subnormals make them linear, and one
+// multiplication does the rest.
 #pragma once
 #include "experts/sm90/pipeline.cuh"
 #include "sm90/wgmma.cuh"
