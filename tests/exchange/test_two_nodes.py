@@ -38,6 +38,7 @@ def main():
 def test_auto_picks_the_collective_transport_across_nodes(tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
     command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    command += ["--run-path", "--start-method=fork"]  # torch loads twice, not eleven times
     log = tmp_path / "output"
     with log.open("a") as output:
         nodes = [

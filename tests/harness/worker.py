@@ -5,6 +5,7 @@ So a new pool costs no import, and a test can kill a rank without torchrun endin
 
 import _thread
 import faulthandler
+import gc
 import importlib
 import inspect
 import os
@@ -21,10 +22,13 @@ import pytest  # noqa: F401  (every test module needs it)
 import torch
 import torch.distributed as dist
 
+import epmoe  # noqa: F401  (likewise)
+
 
 def main(address):
     index = int(os.environ["RANK"])
     children = []
+    gc.freeze()  # or a rank's first full collection copies every page that holds an object
     with Client(address) as driver:
         driver.send(index)
         while True:
