@@ -5,6 +5,7 @@
 # PYTHON  the interpreter to make it from, 3.11 or later (default: python3)
 # TORCH   pip's arguments for a particular build of torch, such as
 #         "torch --index-url https://download.pytorch.org/whl/cpu"
+# USE_UV  if set, uv installs all but TORCH: quicker, but it does not read pip's settings
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 venv=${VENV:-$root/.venv}
@@ -28,6 +29,10 @@ install() { "$venv/bin/python" -m pip install "$@"; }
 if [[ -n ${TORCH:-} ]]; then
   read -ra torch <<<"$TORCH"
   install "${torch[@]}"
+fi
+if [[ -n ${USE_UV:-} ]]; then
+  install uv
+  install() { "$venv/bin/uv" pip install --python "$venv/bin/python" "$@"; }
 fi
 install -e "$root"
 # Extras come second, so that they follow the CUDA version of the torch that was chosen.

@@ -87,6 +87,7 @@ def run_out_of_room(rank):
     import resource
 
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    sys.dont_write_bytecode = True  # the limit would cut a .pyc short
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))
     size = rank.size * epmoe.window_bytes(SMALL, rank.size)
     with pytest.raises(epmoe.ConfigError, match=f"need {size} bytes.*/dev/shm refused"):

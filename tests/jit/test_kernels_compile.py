@@ -90,8 +90,9 @@ def test_a_damaged_cache_is_mended(tmp_path, cache):
         assert jit.compile_cubin(source, "sm_80") == cubin and path.read_bytes() == sound
 
 
-def test_a_full_cache_warns_and_keeps_no_scraps(tmp_path, cache):
+def test_a_full_cache_warns_and_keeps_no_scraps(tmp_path, monkeypatch, cache):
     source, limits = hoarding_source(tmp_path, 4), resource.getrlimit(resource.RLIMIT_FSIZE)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # the limit would cut a .pyc short
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
     try:
         with pytest.warns(UserWarning, match="set EPMOE_CACHE_DIR"):
