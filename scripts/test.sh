@@ -7,7 +7,7 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 venv=$(cd "${VENV:-$root/.venv}" && pwd)
 cd "$root"
 
-# The tests start over a hundred processes that load torch, and more of them than there are cores.
+# The tests start many processes that load torch, and more at a time than there are cores.
 export PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}$root/tests/harness/startup
 export OMP_WAIT_POLICY=${OMP_WAIT_POLICY:-passive}
 # Page faults are dear in a virtual machine: ask for huge pages, and reuse blocks of up to 32 MiB.
