@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from epmoe import reference
+from epmoe import Activation, reference
 from epmoe.activations import ACTIVATIONS
 from epmoe.experts.problem import Problem, Weights
 from epmoe.experts.triton import gemm_fp8
+from experts.test_decoded import decoded_case
 from experts.test_ffn_kernels import INTERPRETED, TRITON_DEVICE, interpret, runs_triton, triton
 from experts.test_fp8 import make_fp8_case, run_checked
 
@@ -31,6 +32,21 @@ def triton_ffn(native, x, counts, out, activation, scales=None, **weights):
 def test_kernels_match_the_reference(activation, spare_rows, quantized, native):
     options = {"activation": activation, "spare_rows": spare_rows, "quantized": quantized}
     case = make_fp8_case(TRITON_DEVICE, [0, 2, 67], dtype=DTYPE, biased=True, **options)
+    run_checked(case, triton_ffn, DTYPE, native=native)
+
+
+@runs_triton
+@pytest.mark.parametrize(
+    ("activation", "spare_rows", "native"),
+    [(Activation("clamped_swiglu", alpha=1, beta=0, limit=3), 0, True), ("relu2", 500, False)],
+    ids=["few_rows", "many_rows"],
+)
+def test_kernels_with_a_scale_for_each_channel(activation, spare_rows, native):
+    options = {"activation": activation, "spare_rows": spare_rows, "hidden": 208, "inner": 144}
+    case, _ = decoded_case(
+        "fp8_channel", TRITON_DEVICE, [0, 2, 9], dtype=DTYPE, biased=True, **options
+    )
+    case["x"], case["scales"] = reference.quantize(case["x"], "fp8")
     run_checked(case, triton_ffn, DTYPE, native=native)
 
 
@@ -65,22 +81,23 @@ def test_kernels_quantise_with_the_bits_of_dispatch():
 
 
 def test_in_the_interpreter():
-    interpret(__file__, "test_kernels_", passes=10)
+    interpret(__file__, "test_kernels_", passes=14)
 
 
 @pytest.mark.parametrize(
     ("capability", "tiling", "activation", "instruction"),
     [
-        (80, "FEW_ROWS", "none", "f16.f16"),
-        (80, "MANY_ROWS", "swiglu", "f16.f16"),
+        (80, "FEW_ROWS", None, "f16.f16"),
+        (80, "MANY_ROWS", "situ", "f16.f16"),
         (90, "FEW_ROWS", "swiglu", "mma.sync"),
         (90, "MANY_ROWS", "swiglu", "e4m3.e4m3"),
-        (100, "MANY_ROWS", "none", "f8f6f4"),
+        (100, "MANY_ROWS", None, "f8f6f4"),
     ],
 )
 def test_the_gemm_compiles(capability, tiling, activation, instruction):
-    tiling, last = getattr(gemm_fp8, tiling), activation == "none"
+    tiling, last = getattr(gemm_fp8, tiling), activation is None
     fixed = gemm_fp8.constants(2880, 2880, activation, 16, capability > 80, tiling)
+    fixed["PER_CHANNEL"] = activation == "situ" or capability == 100
     pointers = {"source": "u8", "weights": "u8", "biases": "bf16", "target": "u8"}
     pointers |= dict.fromkeys(("source_scales", "weight_scales", "target_scales"), "fp32")
     if last:

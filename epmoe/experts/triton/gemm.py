@@ -8,10 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from epmoe import jit
-from epmoe.activations import is_gated
+from epmoe import jit, packing
+from epmoe.activations import Activation
 from epmoe.experts.problem import TILE_ORDERS, Problem
 from epmoe.experts.triton import run_kernel
+from epmoe.experts.triton.activation import activate, activation_constants
+from epmoe.experts.triton.decoding import DECODERS, as_loaded, load_operands
 
 
 @triton.jit
@@ -54,26 +56,11 @@ def find_tile(  # type: ignore[no-untyped-def]
     return expert, rows.to(tl.int64)[:, None], row_valid, n_block
 
 
-@triton.jit
-def activate(gate, up, ACTIVATION: tl.constexpr):  # type: ignore[no-untyped-def]
-    # Clamps are comparisons, which let a NaN through as PyTorch does.
-    if ACTIVATION == "swiglu":
-        gate = gate * tl.sigmoid(gate) * up
-    elif ACTIVATION == "geglu":
-        gate = gate * tl.sigmoid(gate * (1.5957691216 + 0.0713548163 * gate * gate)) * up
-    elif ACTIVATION == "clamped_swiglu":
-        gate = tl.where(gate > 7.0, 7.0, gate)
-        up = tl.where(up > 7.0, 7.0, tl.where(up < -7.0, -7.0, up))
-        gate = gate * tl.sigmoid(1.702 * gate) * (up + 1.0)
-    elif ACTIVATION == "relu2":
-        gate = tl.where(gate < 0.0, 0.0, gate * gate)
-    return gate
-
-
 @triton.jit(do_not_specialize=["experts", "capacity", "group_m"])
 def grouped_gemm(  # type: ignore[no-untyped-def]
     source,
     weights,
+    scales,
     biases,
     target,
     partials,
@@ -84,7 +71,12 @@ def grouped_gemm(  # type: ignore[no-untyped-def]
     K: tl.constexpr,
     N: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    ALPHA: tl.constexpr,
+    BETA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    UP_LIMIT: tl.constexpr,
     GATED: tl.constexpr,
+    DECODER: tl.constexpr,
     SPLITS: tl.constexpr,
     JOIN: tl.constexpr,
     EXPERT_SLOTS: tl.constexpr,
@@ -97,10 +89,12 @@ def grouped_gemm(  # type: ignore[no-untyped-def]
     With split-K it runs twice: first to leave each split's accumulator in `partials`, then with
     JOIN to add them in order and finish.
     """
-    N_BLOCKS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    MATRICES: tl.constexpr = 2 if GATED else 1  # in one expert's weights
+    HEIGHT: tl.constexpr = MATRICES * N
+    N_BLOCKS: tl.constexpr = (HEIGHT + BLOCK_N - 1) // BLOCK_N
     K_BLOCKS: tl.constexpr = (K + BLOCK_K * SPLITS - 1) // (BLOCK_K * SPLITS)  # in each split
-    HEIGHT: tl.constexpr = 2 * N if GATED else N  # of one expert's weights
     PARTS: tl.constexpr = 1 if JOIN else SPLITS
+    RAGGED: tl.constexpr = K % (BLOCK_K * SPLITS) != 0
 
     layout = lay_out_experts(counts, experts, capacity, EXPERT_SLOTS, BLOCK_M)
     _, _, _, heights, _ = layout
@@ -109,47 +103,50 @@ def grouped_gemm(  # type: ignore[no-untyped-def]
         expert, rows, row_valid, n_block = find_tile(
             tile_index, layout, group_m, N_BLOCKS, PARTS, BLOCK_M
         )
-        channels = (n_block * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
-        channel_valid = channels < N
-        valid = row_valid & channel_valid
-        weight_rows = expert.to(tl.int64) * HEIGHT + channels
+        # A channel's gate and up are adjacent columns of the sums, so one thread has both.
+        columns = (n_block * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
+        column_valid = columns < HEIGHT
+        weight_rows = expert.to(tl.int64) * HEIGHT + (columns % MATRICES * N + columns // MATRICES)
         split = tile_index % PARTS
 
-        gate = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        up = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         if JOIN:
             for part in range(SPLITS):
-                partial = partials + (rows * SPLITS + part) * HEIGHT + channels
-                gate += tl.load(partial, mask=valid, other=0.0)
-                if GATED:
-                    up += tl.load(partial + N, mask=valid, other=0.0)
+                partial = partials + (rows * SPLITS + part) * HEIGHT + columns
+                sums += tl.load(partial, mask=row_valid & column_valid, other=0.0)
         else:
             for k_block in range(K_BLOCKS):
-                k = (split * K_BLOCKS + k_block) * BLOCK_K + tl.arange(0, BLOCK_K)
-                left_valid, right_valid = row_valid, channel_valid
-                if K % (BLOCK_K * SPLITS):
-                    left_valid &= k[None, :] < K
-                    right_valid &= k[:, None] < K
-                left = tl.load(source + rows * K + k[None, :], mask=left_valid, other=0.0)
-                right = weights + weight_rows * K + k[:, None]
-                gate_weights = tl.load(right, mask=right_valid, other=0.0)
-                gate = tl.dot(left, gate_weights, gate, input_precision="ieee")
-                if GATED:
-                    up_weights = tl.load(right + N * K, mask=right_valid, other=0.0)
-                    up = tl.dot(left, up_weights, up, input_precision="ieee")
+                left, right = load_operands(
+                    source,
+                    rows,
+                    row_valid,
+                    weights,
+                    scales,
+                    weight_rows,
+                    column_valid,
+                    split * K_BLOCKS + k_block,
+                    K,
+                    BLOCK_K,
+                    RAGGED,
+                    DECODER,
+                )
+                sums = tl.dot(left, right, sums, input_precision="ieee")
 
         if PARTS > 1:
-            partial = partials + (rows * SPLITS + split) * HEIGHT + channels
-            tl.store(partial, gate, mask=valid)
-            if GATED:
-                tl.store(partial + N, up, mask=valid)
+            partial = partials + (rows * SPLITS + split) * HEIGHT + columns
+            tl.store(partial, sums, mask=row_valid & column_valid)
         else:
+            if DECODER == "e4m3":
+                sums *= tl.load(scales + weight_rows, mask=column_valid)
             if biases is not None:
-                gate += tl.load(biases + weight_rows, mask=channel_valid).to(tl.float32)
-                if GATED:
-                    up += tl.load(biases + weight_rows + N, mask=channel_valid).to(tl.float32)
-            result = activate(gate, up, ACTIVATION).to(target.dtype.element_ty)
-            tl.store(target + rows * N + channels, result, mask=valid)
+                sums += tl.load(biases + weight_rows, mask=column_valid).to(tl.float32)
+            gate, up = sums.reshape(BLOCK_M, BLOCK_N // 2, 2).split() if GATED else (sums, sums)
+            result = activate(gate, up, ACTIVATION, ALPHA, BETA, LIMIT, UP_LIMIT)
+            channels = (n_block * (BLOCK_N // MATRICES) + tl.arange(0, BLOCK_N // MATRICES))[
+                None, :
+            ]
+            result = result.to(target.dtype.element_ty)
+            tl.store(target + rows * N + channels, result, mask=row_valid & (channels < N))
         tile_index += tl.num_programs(0)
 
 
@@ -165,6 +162,8 @@ class Tiling(NamedTuple):
 
 
 FP32 = Tiling(block_m=32, block_n=64, block_k=32, warps=4, stages=2, ctas_per_sm=4)
+# The scales of 4-bit weights lie in twos, so a step takes at least two groups.
+FP32_4BIT = Tiling(16, block_n=32, block_k=2 * packing.GROUP, warps=4, stages=2, ctas_per_sm=2)
 FEW_ROWS = Tiling(block_m=16, block_n=64, block_k=128, warps=4, stages=4, ctas_per_sm=3)
 SOME_ROWS = Tiling(block_m=64, block_n=128, block_k=64, warps=4, stages=4, ctas_per_sm=2)
 MANY_ROWS = Tiling(block_m=128, block_n=128, block_k=64, warps=8, stages=3, ctas_per_sm=2)
@@ -172,7 +171,7 @@ MANY_ROWS = Tiling(block_m=128, block_n=128, block_k=64, warps=8, stages=3, ctas
 
 def choose_tiling(problem: Problem) -> Tiling:
     if problem.x.dtype == torch.float32:
-        return FP32
+        return FP32_4BIT if problem.format.packed > 1 else FP32
     if problem.batch_invariant:
         return SOME_ROWS
     # The host knows only the room for rows, which is often several times their number.
@@ -185,19 +184,21 @@ def expert_slots(experts: int) -> int:
 
 
 def constants(
-    k: int, width: int, activation: str, experts: int, split_k: int, tiling: Tiling
-) -> dict[str, int | str]:
-    """The kernel's compile-time arguments but JOIN. The second GEMM's activation is "none"."""
-    gated = activation != "none" and is_gated(activation)
-    return {
+    k: int,
+    width: int,
+    activation: str | Activation | None,
+    experts: int,
+    split_k: int,
+    tiling: Tiling,
+) -> dict[str, float | str]:
+    """The kernel's compile-time arguments but DECODER and JOIN."""
+    return activation_constants(activation) | {
         "K": k,
         "N": width,
-        "ACTIVATION": activation,
-        "GATED": gated,
         "SPLITS": min(split_k, -(-k // tiling.block_k)),
         "EXPERT_SLOTS": expert_slots(experts),
         "BLOCK_M": tiling.block_m,
-        "BLOCK_N": tiling.block_n // (2 if gated else 1),
+        "BLOCK_N": tiling.block_n,
         "BLOCK_K": tiling.block_k,
     }
 
@@ -206,13 +207,15 @@ def _gemm(
     problem: Problem,
     source: Tensor,
     weights: Tensor,
+    scales: Tensor | None,
     biases: Tensor | None,
     target: Tensor,
-    activation: str,
+    activation: str | Activation | None,
 ) -> None:
     tiling = choose_tiling(problem)
     capacity, width = target.shape
-    experts, height, k = weights.shape
+    (experts, height, _), k = weights.shape, source.shape[1]
+    decoder = DECODERS[problem.format]
     fixed = constants(k, width, activation, experts, problem.split_k or 1, tiling)
     splits = int(fixed["SPLITS"])
     partials = None
@@ -225,7 +228,8 @@ def _gemm(
             grouped_gemm,
             (blocks,),
             source,
-            weights,
+            as_loaded(weights, decoder),
+            as_loaded(scales, decoder),
             biases,
             target,
             partials,
@@ -233,6 +237,7 @@ def _gemm(
             experts,
             capacity,
             TILE_ORDERS[problem.tile_order or "grouped"],
+            DECODER=decoder,
             JOIN=join,
             **fixed,
             num_warps=tiling.warps,
@@ -242,7 +247,9 @@ def _gemm(
 
 def run(problem: Problem) -> None:
     x, w = problem.x, problem.weights
-    intermediate = x.new_empty((x.shape[0], w.down.shape[2]))
+    activated = x.new_empty((x.shape[0], w.sizes[2]))
     with torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext():
-        _gemm(problem, x, w.gate_up, w.gate_up_bias, intermediate, problem.activation)
-        _gemm(problem, intermediate, w.down, w.down_bias, problem.out, "none")
+        _gemm(
+            problem, x, w.gate_up, w.gate_up_scales, w.gate_up_bias, activated, problem.activation
+        )
+        _gemm(problem, activated, w.down, w.down_scales, w.down_bias, problem.out, None)

@@ -1,9 +1,9 @@
-"""The grouped GEMMs in Triton for FP8 weights, on any GPU.
+"""The grouped GEMMs in Triton for FP8 weights and FP8 rows, on any GPU.
 
 A tile is one block of weight scales wide and BLOCK_K is one block deep, so each product takes
-one factor for the weights and one for each row. The first GEMM's tile is also one group of the
-second GEMM's rows, which lets its epilogue quantise them. Tensors are passed as bytes, because
-Triton has no e4m3 type on Ampere.
+one factor for the weights and one for each row; a scale for each channel goes on the sum instead.
+The first GEMM's tile is also one group of the second GEMM's rows, which lets its epilogue quantise
+them. Tensors are passed as bytes, because Triton has no e4m3 type on Ampere.
 """
 
 import torch
@@ -12,11 +12,18 @@ import triton.language as tl
 from torch import Tensor
 
 from epmoe import jit
-from epmoe.activations import is_gated
+from epmoe.activations import Activation
 from epmoe.config import FP8, FP8_GROUP, fp8_groups
 from epmoe.experts.problem import TILE_ORDERS, Problem
 from epmoe.experts.triton import run_kernel
-from epmoe.experts.triton.gemm import Tiling, activate, expert_slots, find_tile, lay_out_experts
+from epmoe.experts.triton.activation import activate, activation_constants
+from epmoe.experts.triton.gemm import (
+    Tiling,
+    expert_slots,
+    find_tile,
+    lay_out_experts,
+)
+from epmoe.formats import BLOCK_FP8
 
 GROUP = tl.constexpr(FP8_GROUP)
 
@@ -96,7 +103,12 @@ def grouped_gemm(  # type: ignore[no-untyped-def]
     K: tl.constexpr,
     N: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    ALPHA: tl.constexpr,
+    BETA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    UP_LIMIT: tl.constexpr,
     GATED: tl.constexpr,
+    PER_CHANNEL: tl.constexpr,
     NATIVE: tl.constexpr,
     EXPERT_SLOTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -133,17 +145,24 @@ def grouped_gemm(  # type: ignore[no-untyped-def]
             )
             right = weights + weight_rows * K + k[:, None]
             product = tl.dot(left, _operand(tl.load(right, mask=right_valid, other=0), NATIVE))
-            gate += product * (row_scales * tl.load(blocks + k_block))
+            gate += product * (
+                row_scales if PER_CHANNEL else row_scales * tl.load(blocks + k_block)
+            )
             if GATED:
                 right += N * K
                 product = tl.dot(left, _operand(tl.load(right, mask=right_valid, other=0), NATIVE))
-                up += product * (row_scales * tl.load(blocks + N_BLOCKS * K_BLOCKS + k_block))
+                block = blocks + N_BLOCKS * K_BLOCKS + k_block
+                up += product * (row_scales if PER_CHANNEL else row_scales * tl.load(block))
 
+        if PER_CHANNEL:
+            gate *= tl.load(weight_scales + weight_rows, mask=channel_valid)
+            if GATED:
+                up *= tl.load(weight_scales + weight_rows + N, mask=channel_valid)
         if biases is not None:
             gate += tl.load(biases + weight_rows, mask=channel_valid).to(tl.float32)
             if GATED:
                 up += tl.load(biases + weight_rows + N, mask=channel_valid).to(tl.float32)
-        values = activate(gate, up, ACTIVATION)
+        values = activate(gate, up, ACTIVATION, ALPHA, BETA, LIMIT, UP_LIMIT)
         if target_scales is None:
             result = values.to(target.dtype.element_ty)
         else:
@@ -163,14 +182,17 @@ def multiplies_fp8(device: torch.device) -> bool:
 
 
 def constants(
-    k: int, width: int, activation: str, experts: int, native: bool, tiling: Tiling
-) -> dict[str, int | str]:
-    """The GEMM's compile-time arguments. The second GEMM's activation is "none"."""
-    return {
+    k: int,
+    width: int,
+    activation: str | Activation | None,
+    experts: int,
+    native: bool,
+    tiling: Tiling,
+) -> dict[str, float | str]:
+    """The GEMM's compile-time arguments but PER_CHANNEL."""
+    return activation_constants(activation) | {
         "K": k,
         "N": width,
-        "ACTIVATION": activation,
-        "GATED": activation != "none" and is_gated(activation),
         "NATIVE": native,
         "EXPERT_SLOTS": expert_slots(experts),
         "BLOCK_M": tiling.block_m,
@@ -203,7 +225,7 @@ def launch(problem: Problem, sms: int, native: bool) -> None:
         weights: tuple[Tensor, Tensor | None],
         biases: Tensor | None,
         target: tuple[Tensor, Tensor | None],
-        activation: str,
+        activation: str | Activation | None,
     ) -> None:
         k, width = source[0].shape[1], target[0].shape[1]
         run_kernel(
@@ -213,6 +235,7 @@ def launch(problem: Problem, sms: int, native: bool) -> None:
             *(source[1], weights[1], target[1]),
             *(counts, experts, capacity, group_m),
             **constants(k, width, activation, experts, native, tiling),
+            PER_CHANNEL=problem.format is not BLOCK_FP8,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )
@@ -220,7 +243,7 @@ def launch(problem: Problem, sms: int, native: bool) -> None:
     rows = (x, problem.x_scales) if x.dtype == FP8 else quantized_rows(x, counts, sms)
     activated = _new_rows(x, intermediate)
     gemm(rows, (w.gate_up, w.gate_up_scales), w.gate_up_bias, activated, problem.activation)
-    gemm(activated, (w.down, w.down_scales), w.down_bias, (problem.out, None), "none")
+    gemm(activated, (w.down, w.down_scales), w.down_bias, (problem.out, None), None)
 
 
 def run(problem: Problem) -> None:
