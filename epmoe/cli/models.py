@@ -1,10 +1,11 @@
 """The shape of a layer, from a user's YAML file or a Hugging Face `config.json`."""
 
+from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from epmoe import ConfigError
+from epmoe import Activation, ConfigError
 from epmoe.cli.files import literal, read_json, read_yaml
 from epmoe.layer.checkpoint import ModelConfig, describe
 
@@ -28,6 +29,12 @@ def _name(path: Path) -> str:
     return folder.name
 
 
+def _plain(activation: str | Activation) -> str | dict[str, Any]:
+    if isinstance(activation, str):
+        return activation
+    return {key: value for key, value in asdict(activation).items() if value is not None}
+
+
 def _from_hugging_face(path: Path) -> dict[str, Any]:
     values = read_json(path)
     if isinstance(text_config := values.pop("text_config", None), dict):
@@ -43,9 +50,9 @@ def _from_hugging_face(path: Path) -> dict[str, Any]:
         "name": _name(path),
         "num_experts": first_of("num_experts", "num_local_experts", "n_routed_experts"),
         "top_k": arithmetic.top_k,
-        "hidden": config.get("hidden_size"),
+        "hidden": arithmetic.latent or config.get("hidden_size"),
         "intermediate": first_of(family.size, "intermediate_size"),
-        "activation": arithmetic.activation,
+        "activation": _plain(arithmetic.activation),
         "expert_bias": family.expert_bias,
         "shared_experts": arithmetic.shared_experts,
         "shared_gate": family.shared_gate is not None,

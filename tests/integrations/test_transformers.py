@@ -155,8 +155,8 @@ def test_rearranged_weights_follow_the_module():
     ("name", "changes", "attributes", "message"),
     [
         ("mixtral", {"hidden_act": "gelu"}, {}, "MixtralExperts: its activation .GELU"),
-        ("gpt_oss", {}, {"limit": 10.0}, "GptOssExperts: its activation"),
-        ("gpt_oss", {}, {"alpha": 1.7}, "GptOssExperts: its activation"),
+        ("gpt_oss", {}, {"limit": -1.0}, "GptOssExperts: its activation"),
+        ("gpt_oss", {}, {"alpha": torch.tensor(1.7)}, "GptOssExperts: its activation"),
         ("mixtral", {}, {"act_fn": torch.nn.PReLU()}, "has weights of its own"),
         ("mixtral", {}, {"has_post_expert_norm": True}, "normalises each expert's output"),
     ],

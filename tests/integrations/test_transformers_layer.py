@@ -12,7 +12,7 @@ import torch
 import transformers
 from harness.bounds import FP8, assert_rows_within_rounding, fp8_reference
 from torch.multiprocessing.reductions import StorageWeakRef
-from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize, replace_with_fp8_linear
 
 import epmoe
 from epmoe import reference
@@ -158,10 +158,36 @@ def test_other_kinds_of_fp8_are_refused(options, message):
         experts_of(model_of(fp8=True, **options))(*tokens_of(3))
 
 
+def fp4_experts(**options):
+    experts = experts_of(model_of(fp8=True, expert_dtype="fp4", **options))
+    for name, tensor in experts.state_dict().items():
+        random = torch.randint(-128, 128, tensor.shape)
+        tensor.copy_(torch.exp2(random % 3 - 7) if "scale" in name else random)
+    return experts
+
+
 @needs_registry  # older releases choose FP4 in another way
-def test_fp4_is_refused():
-    with pytest.raises(epmoe.ConfigError, match="FP8Experts: its weights are FP4"):
-        experts_of(model_of(fp8=True, expert_dtype="fp4"))(*tokens_of(3))
+@pytest.mark.parametrize("scale_fmt", ["ue8m0", "float"])
+def test_fp4_gives_the_result_of_the_dequantised_weights(device, scale_fmt):
+    experts, inputs = fp4_experts(scale_fmt=scale_fmt).to(device), tokens_of(9, device)
+    plain, dequantize = experts_of(model_of(fp8=False)), Fp8Dequantize(None)._dequantize_one
+    for name in ("down_proj", "gate_up_proj_scale_inv", "gate_up_proj"):
+        changed = getattr(experts, name)  # the packed copy must follow
+        changed.copy_(changed.float().flip(0))
+        for matrix, weights in plain.state_dict().items():
+            stored = getattr(experts, matrix), getattr(experts, f"{matrix}_scale_inv")
+            weights.copy_(dequantize(*(tensor.cpu() for tensor in stored)))
+        assert_right(experts(*inputs), plain, *inputs)
+
+
+@needs_registry
+def test_fp4_that_cannot_be_packed_is_refused():
+    with pytest.raises(epmoe.ConfigError, match="FP8Experts: of its FP4 down_proj, .* of 64"):
+        fp4_experts(inner=96)(*tokens_of(3))
+    experts = fp4_experts()
+    experts.down_proj_scale_inv.mul_(1.5)
+    with pytest.raises(epmoe.ConfigError, match="down_proj_scale_inv has a scale that is no power"):
+        experts(*tokens_of(3))
 
 
 def load_split(rank, folder, fp8, parallel):

@@ -93,10 +93,17 @@ def test_a_model_with_no_experts_is_left_alone():
     assert_same(answers(model, prompt), expected)
 
 
+@pytest.mark.parametrize("constants", [{"alpha": 1.5}, {"limit": 2}, {"alpha": 1.0, "limit": 0.5}])
+def test_a_gates_constants_are_followed(constants):
+    experts = experts_of(random_model("gpt_oss"))
+    vars(experts).update(constants)
+    torch.testing.assert_close(*with_each(experts, *routed_tokens(9)), atol=1e-4, rtol=0)
+
+
 def test_a_refused_gate_is_named_with_its_constants():
     experts = experts_of(random_model("gpt_oss"))
-    experts.alpha = 1.5
-    with pytest.raises(epmoe.ConfigError, match=r"alpha=1.5, limit=7.0\) is none of"):
+    experts.alpha, experts.limit = 1.5, 0.0
+    with pytest.raises(epmoe.ConfigError, match=r"alpha=1.5, limit=0.0\) is none of"):
         with_each(experts, *routed_tokens(3))
 
 

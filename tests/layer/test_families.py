@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 import epmoe
 import epmoe.integrations.transformers
 from epmoe.integrations.transformers import experts as local_experts
-from epmoe.layer.checkpoint.families import FAMILIES, REFUSED
+from epmoe.layer.checkpoint.families import FAMILIES, REFUSED, Choice
 from layer import tiny_models as tiny
 from layer.test_checkpoint_faults import INDEX, assert_near
 from layer.test_fp8_checkpoint import SCHEME, edit_tensors
@@ -104,6 +104,7 @@ OTHER_CHOICES = {
     "mlp_hidden_act": ["silu"],
     "name": ["gelu", "gelu_pytorch_tanh"],
     "topk_method": ["greedy"],
+    "scoring_func": ["sigmoid", "sqrtsoftplus"],
     "expert_selection_fn": ["sigmoid"],
     "shared_expert_combination_strategy": ["sum"],
     "mlp_only_layers": [[LAYER]],
@@ -154,7 +155,8 @@ def variants(values, both_ways, prefix=""):
 def contents(layer):
     """Layers with the same give the same result, so only one of them need run."""
     tensors = [tensor.numpy().tobytes() for tensor in layer.state_dict().values()]
-    return layer.exchange, layer.router._options, layer.experts.activation, tensors
+    activations = [part.activation for part in (layer.experts, layer.shared) if part]
+    return layer.exchange, layer.router._options, activations, tensors
 
 
 def special_float(values):
@@ -408,11 +410,16 @@ def cells(family):
     def spelled(key):
         return shown(properties.spellings.get(key, key))
 
-    scoring = {True: "sigmoid", False: "softmax"}.get(properties.sigmoid, shown(properties.sigmoid))
+    scoring = properties.scoring
+    scoring = shown(scoring.key) if isinstance(scoring, Choice) else scoring
+    gate = properties.activation
+    gates = gate.options.values() if isinstance(gate, Choice) else [gate]
+    parameters = [v for gate in gates for v in gate.parameters.values() if isinstance(v, str)]
     routing = [
         scoring,
         "bias" * bool(properties.selection_bias),
         "groups" * bool(properties.groups),
+        "hash" * bool(properties.hash_table),
     ]
     shared = spelled(properties.shared_experts) + ", gated" * bool(properties.shared_gate)
     limits = [
@@ -420,7 +427,8 @@ def cells(family):
         for key, values in properties.only.items()
         if not re.search("^scor|router_activation|topk_method|route_norm|^norm_", key)
     ]
-    return [f"`{family}`", ", ".join(filter(None, routing)), shared, ", ".join(limits)]
+    lists = filter(None, routing), [shared], map(spelled, parameters), limits
+    return [f"`{family}`", *map(", ".join, lists)]
 
 
 def documented():

@@ -146,15 +146,17 @@ DAMAGE = {
     "weight_block_size=None": scheme(weight_block_size=None),
     "activation_scheme='static'": scheme(activation_scheme="static"),
     "fmt='e5m2'": scheme(fmt="e5m2"),
-    "expert_dtype='fp4'": scheme(expert_dtype="fp4"),
+    "expert_dtype='int4'": scheme(expert_dtype="int4"),
+    r"down_proj.weight is F8_E4M3; .* one of \('I8',\)": scheme(expert_dtype="fp4"),
+    "scale_inv has the scale nan": edit_tensor(f"{UP}_scale_inv", lambda t: t * torch.nan),
     "no tensor .*up_proj.weight_scale_inv": edit_tensors(lambda t: t.pop(f"{UP}_scale_inv")),
     r"scale_inv must be \[2, 2\], got \[1, 2\]": edit_tensor(f"{UP}_scale_inv", lambda t: t[:1]),
     "scale_inv is U8": edit_tensor(f"{UP}_scale_inv", lambda t: t.byte()),
     "up_proj.weight is F8_E5M2": edit_tensor(UP, lambda t: t.view(torch.float8_e5m2)),
     "up_proj.weight has scales, but is not FP8": edit_tensor(UP, lambda t: t.bfloat16()),
     "gate.weight is F8_E4M3": edit_tensor(f"{MLP}.gate.weight", lambda t: t.to(FP8)),
-    "only some of the weights of .*experts.3 are quantised": unquantize(UP),
-    "only one of experts 0 and 3 is quantised": unquantize(f"{MLP}.experts.3."),
+    "the weights of .*experts.3 mix FP8 and plain": unquantize(UP),
+    "expert 0 is FP8, but expert 3 is plain": unquantize(f"{MLP}.experts.3."),
 }
 
 

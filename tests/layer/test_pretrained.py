@@ -163,7 +163,7 @@ ELSEWHERE = {f"model.layers.{LAYER}.mlp.gate.weight": "../x", "lm_head.weight": 
 ROUTER_ELSEWHERE = json.dumps({"weight_map": ELSEWHERE})
 DAMAGE = {
     "model_type='phimoe' is not supported": edit_config(model_type="phimoe"),
-    r"quantised weights \(mxfp4\)": edit_config(quantization_config={"quant_method": "mxfp4"}),
+    r"quantised weights \(gptq\)": edit_config(quantization_config={"quant_method": "gptq"}),
     "hidden_act='relu' is not supported": edit_config(hidden_act="relu"),
     "topk_method='other' is not supported": edit_config(topk_method="other"),
     r"MoEConfig with top_k=4 \(not 2\)": edit_config(num_experts_per_tok=4),

@@ -64,7 +64,7 @@ _SPECIAL = {
     "dbrx": {"attn_config.rope_theta": 1e4},
     "deepseek_ocr2": _OCR,
     "deepseek_v2": {"topk_method": "group_limited_greedy"},
-    "deepseek_v4": {"mlp_layer_types": ["hash_moe", "moe"]},
+    "deepseek_v4": {"mlp_layer_types": ["hash_moe", "moe"], "n_shared_experts": 1},
     "diffusion_gemma": {"vision_config": _GEMMA_VISION},
     "doge": {"is_moe": True, "num_experts": 16},
     "ernie4_5_vl_moe": {

@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+from epmoe.activations import Activation
+from epmoe.errors import ConfigError
+from epmoe.layer.checkpoint.families import Choice, Gate
 from epmoe.layer.checkpoint.fields import ModelConfig
+from epmoe.layer.checkpoint.files import brief
 
-_ACTIVATIONS = {"silu": "swiglu", "swish": "swiglu", "gelu_pytorch_tanh": "geglu"}
 # With any of these, transformers' FP8 experts change their activation, whatever the family.
 _GATE_FIELDS = ("swiglu_limit", "swiglu_alpha", "mlp_gate_softcap", "mlp_up_softcap")
 
@@ -16,14 +19,41 @@ class Arithmetic:
     route_options: dict[str, Any]
     stored_bias: bool  # the selection bias is a tensor of the checkpoint
     zero_bias: bool  # there is none, but `route` ranks groups by their two best only with a bias
-    activation: str
+    hashed: str | None  # the field that makes this layer take its ids from a table
+    latent: int | None  # the routed experts' H, if it is not the model's. They then load alone
+    activation: str | Activation
+    shared_activation: str | Activation
     shared_experts: int
     shared_key: str | None  # the field with their number, unless the family fixes it
-    shared_scale: float
+    shared_halved: bool
 
 
 def _flag(config: ModelConfig, value: bool | str) -> bool:
     return config.flag(value) if isinstance(value, str) else value
+
+
+def _chosen(config: ModelConfig, value: Any) -> Any:
+    if not isinstance(value, Choice):
+        return value
+    return value.options[config.choice(value.key, *value.options)]
+
+
+def _activation(config: ModelConfig, gate: Gate) -> str | Activation:
+    """Its name alone, if its parameters are the defaults."""
+    parameters = {}
+    for name, value in gate.parameters.items():
+        if isinstance(key := value, str):
+            value = config.get(key)
+            named = f"{config.spelled(key)}={brief(value)} is not supported"
+            if value is None and config.family.defaults.get(key, 0) is not None:
+                raise config.error(f"{named}: it must be a number")
+            try:
+                Activation(gate.name, **{name: value})
+            except ConfigError as error:
+                raise config.error(f"{named}: {brief(str(error))[1:-1]}") from None
+        parameters[name] = value
+    activation = Activation(gate.name, **parameters)
+    return gate.name if activation == Activation(gate.name) else activation
 
 
 def _groups(config: ModelConfig) -> dict[str, int]:
@@ -48,15 +78,19 @@ def _shared_experts(config: ModelConfig) -> int:
 
 def describe(config: ModelConfig) -> Arithmetic:
     """Refuses, by name, each field whose value the layer cannot honour."""
-    family, shared = config.family, _shared_experts(config)
-    for key, supported in ({key: (None,) for key in _GATE_FIELDS} | dict(family.only)).items():
+    family = config.family
+    latent = config.count(family.latent, 1, None) if family.latent else None
+    shared = 0 if latent else _shared_experts(config)
+    gate = _chosen(config, family.activation)
+    shared_gate = _chosen(config, family.shared_activation or gate)
+    unread = {key: (None,) for key in _GATE_FIELDS if key not in gate.parameters.values()}
+    for key, supported in (unread | dict(family.only)).items():
         if shared or key not in ("mlp_bias", "use_bias"):  # routed experts never have these
             config.choice(key, *supported)
 
-    sigmoid, renormalize = family.sigmoid, _flag(config, family.renormalize)
-    if isinstance(sigmoid, str):  # Cohere's choice, whose softmax is over the chosen experts
-        sigmoid = config.choice(sigmoid, "softmax", "sigmoid") == "sigmoid"
-        renormalize |= not sigmoid
+    scoring, renormalize = _chosen(config, family.scoring), _flag(config, family.renormalize)
+    if isinstance(family.scoring, Choice):  # Cohere's softmax is over the chosen experts
+        renormalize |= scoring == "softmax"
     averaged = family.averaged
     if isinstance(averaged, str):
         averaged = shared > 0 and config.choice(averaged, "average", "sum") == "average"
@@ -69,15 +103,18 @@ def describe(config: ModelConfig) -> Arithmetic:
     return Arithmetic(
         top_k=config.count("num_experts_per_tok", 1),
         route_options={
-            "scoring": "sigmoid" if sigmoid else "softmax",
+            "scoring": scoring,
             "renormalize": renormalize,
             "scale": scale * share,
             **groups,
         },
         stored_bias=stored_bias,
         zero_bias=family.groups == "two_best" and limited and not stored_bias,
-        activation=family.activation or _ACTIVATIONS[config.choice("hidden_act", *_ACTIVATIONS)],
+        hashed=config.hashed_by(),
+        latent=latent,
+        activation=_activation(config, gate),
+        shared_activation=_activation(config, shared_gate),
         shared_experts=shared,
         shared_key=config.spelled(counted) if isinstance(counted, str) else None,
-        shared_scale=share,
+        shared_halved=averaged,
     )

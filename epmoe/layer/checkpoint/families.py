@@ -9,20 +9,44 @@ from typing import Any, Literal
 
 
 @dataclass(frozen=True)
+class Choice:
+    """A field of config.json, and what each of its values means. The first is the default."""
+
+    key: str
+    options: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Gate:
+    """An `Activation`. Each parameter is a constant, or names the field with it."""
+
+    name: str
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+
+
+_SWIGLU = Gate("swiglu")
+_HIDDEN_ACT = Choice(
+    "hidden_act", {"silu": _SWIGLU, "swish": _SWIGLU, "gelu_pytorch_tanh": Gate("geglu")}
+)
+
+
+@dataclass(frozen=True)
 class Family:
     """The defaults describe Mixtral with Qwen's `moe_intermediate_size`.
 
     A property's value is a constant, or a string that names the field of config.json with it.
     """
 
-    sigmoid: bool | str = False  # otherwise softmax
+    scoring: str | Choice = "softmax"  # as `route` names it
     renormalize: bool | str = True
     scale: float | str = 1.0
     # How `n_group` groups are ranked. "topk_method" is that field's choice of "best" or none.
     groups: Literal["two_best", "topk_method"] | None = None
     shared_experts: int | str = 0  # side by side in one MLP
     averaged: bool | str = False  # the block returns (routed + shared) / 2
-    activation: str | None = None  # as `expert_ffn` names it. None: from hidden_act
+    activation: Gate | Choice = _HIDDEN_ACT
+    shared_activation: Gate | Choice | None = None  # if it is another
+    latent: str | None = None  # the field for the routed experts' H, where that is not the model's
     size: str = "moe_intermediate_size"  # the field for I
     shared_size: str | None = None  # that of one shared expert, if it is another
 
@@ -32,6 +56,7 @@ class Family:
     logit_bias: str | None = None
     selection_bias: tuple[str, ...] = ()
     uses_selection_bias: bool | str = True
+    hash_table: str | None = None  # chooses the experts in some layers, by the token's id
     shared: tuple[str, ...] = ("shared_experts",)
     shared_gate: str | None = None
     # Of experts that are stacked in one tensor. None: as their shapes show.
@@ -63,7 +88,12 @@ _NO_MLP_BIAS = {"mlp_bias": (False,)}
 _RENORMALIZED = dict.fromkeys((_NORM, "route_norm", "norm_expert_weight"), (True,))
 _SCORINGS = ("scoring_func", "score_func", "score_function", "moe_router_activation")
 _SIGMOID_SCORES = dict.fromkeys((*_SCORINGS, "moe_router_activation_func"), ("sigmoid",))
-_CLAMPED = {"swiglu_limit": (7.0,), "swiglu_alpha": (1.702,)}  # the kernel's constants
+_SCORING_FUNC = {"sqrtsoftplus": "sqrt_softplus", "sigmoid": "sigmoid"}
+_SILU = {"hidden_act": ("silu", "swish")}
+_OSS_GATE = Gate("clamped_swiglu", {"alpha": "swiglu_alpha", "limit": "swiglu_limit"})
+_OSS_DEFAULTS = {"swiglu_limit": 7.0, "swiglu_alpha": 1.702}
+_CLAMPED = Gate("clamped_swiglu", {"alpha": 1, "beta": 0, "limit": "swiglu_limit"})
+_SITU = Gate("situ", {"limit": "activation_situ_beta", "up_limit": "activation_situ_linear_beta"})
 _LIMITS = ("swiglu_limits", "swiglu_limits_shared")
 _NO_LIMITS = dict.fromkeys(_LIMITS, (None, 0))
 
@@ -76,10 +106,10 @@ _GRANITE_OPTIONAL = _GRANITE_SHARED.but(defaults={"shared_intermediate_size": 0}
 _GPT_OSS = _MIXTRAL.but(
     router=("router.weight",),
     logit_bias="router.bias",
-    activation="clamped_swiglu",
+    activation=_OSS_GATE,
     transposed=True,
     expert_bias=True,
-    only=_CLAMPED,
+    defaults=_OSS_DEFAULTS,
 )
 
 _QWEN = Family(renormalize=_NORM, defaults={_NORM: False})
@@ -98,7 +128,7 @@ _DEEPSEEK_V2 = Family(
     only={_NORM: (False,), "scoring_func": ("softmax",)} | _NO_MLP_BIAS,
 )
 _DEEPSEEK_V3 = Family(
-    sigmoid=True,
+    scoring="sigmoid",
     renormalize=_NORM,
     scale=_SCALE,
     groups="two_best",
@@ -124,8 +154,19 @@ _MISTRAL = Family(
     defaults=_ONE_GROUP,
     only={"scoring_func": ("softmax",)},
 )
-_SIGMOID = Family(sigmoid=True, only=_SIGMOID_SCORES | _RENORMALIZED)
+_SIGMOID = Family(scoring="sigmoid", only=_SIGMOID_SCORES | _RENORMALIZED)
 _MINIMAX = _SIGMOID.but(size=_WIDE, selection_bias=("e_score_correction_bias", _BIAS))
+_GLM_CLAMPED = _GLM.but(activation=_CLAMPED, defaults={"swiglu_limit": 10.0})
+_HY_V4 = _GLM_CLAMPED.but(shared_activation=_HIDDEN_ACT)
+_INKLING2 = Family(
+    scoring=Choice("scoring_func", {"sigmoid": "sigmoid"} | _SCORING_FUNC),
+    scale=_SCALE,
+    activation=Gate("situ", {"limit": "mlp_gate_softcap", "up_limit": "mlp_up_softcap"}),
+    selection_bias=("gate.bias", _BIAS),
+    spellings={_SCALE: "route_scale"},
+    defaults={"mlp_gate_softcap": 4.0, "mlp_up_softcap": 25.0},
+    only=_RENORMALIZED,
+)
 
 # By the `model_type` of the text model.
 FAMILIES = {
@@ -140,7 +181,7 @@ FAMILIES = {
         router=("router.weight",),
         transposed=True,
         spellings={"num_experts_per_tok": "moe_topk", "num_experts": "moe_num_experts"},
-        only={"hidden_act": ("silu", "swish")} | _NO_MLP_BIAS,  # it moves only the shared experts
+        only=_SILU | _NO_MLP_BIAS,  # it moves only the shared experts
     ),
     "axk2": _GLM,
     "bailing_hybrid": _DEEPSEEK_V3.but(
@@ -155,7 +196,7 @@ FAMILIES = {
     ),
     "beam": _DEEPSEEK_V3.but(shared_experts=0),
     "cohere2_moe": _MIXTRAL.but(
-        sigmoid="expert_selection_fn",
+        scoring=Choice("expert_selection_fn", {"softmax": "softmax", "sigmoid": "sigmoid"}),
         renormalize=_NORM,
         shared_experts="num_shared_experts",
         averaged="shared_expert_combination_strategy",
@@ -176,6 +217,17 @@ FAMILIES = {
     "deepseek_v2": _DEEPSEEK_V2,
     "deepseek_v3": _DEEPSEEK_V3,
     "deepseek_v32": _DEEPSEEK_V3,
+    "deepseek_v4": Family(
+        scoring=Choice("scoring_func", _SCORING_FUNC),
+        scale=_SCALE,
+        shared_experts=1,
+        activation=_CLAMPED,
+        selection_bias=("gate.bias", _BIAS),
+        hash_table="gate.tid2eid",
+        defaults={"swiglu_limit": 10.0, "num_hash_layers": 3},
+        only={"n_shared_experts": (1,), "topk_method": ("noaux_tc",)}
+        | (_SILU | _NO_MLP_BIAS | _RENORMALIZED),
+    ),
     "dots1": _GLM.but(defaults={_NORM: False}),
     "dots3_note_text": _GLM.but(
         shared_size="moe_shared_expert_intermediate_size",
@@ -191,10 +243,11 @@ FAMILIES = {
         shared_experts="num_shared_experts", selection_bias=("e_score_correction_bias", _BIAS)
     ),
     "flex_olmo": _QWEN.but(size=_WIDE),
-    "flint": _QWEN_SHARED.but(sigmoid=True),
+    "flint": _QWEN_SHARED.but(scoring="sigmoid"),
     "glm4_moe": _GLM,
     "glm4_moe_lite": _GLM,
     "glm4v_moe_text": _GLM,
+    "glm5_next_text": _GLM_CLAMPED.but(only=_SILU),
     "glm_moe_dsa": _GLM,
     "gpt_oss": _GPT_OSS.but(interleaved=True),
     "granitemoe": _GRANITE,
@@ -217,9 +270,17 @@ FAMILIES = {
         shared=("shared_mlp", "shared_experts"),
         only=_NO_MLP_BIAS,
     ),
+    "hy_v4": _HY_V4,
+    "hy_v4_vl_text": _HY_V4,
+    "inkling2_loop_text": _INKLING2,
+    "inkling2_text": _INKLING2,
     "jamba": _MIXTRAL.but(renormalize=False, router=("router.weight",)),
     "kimi_k2": _DEEPSEEK_V3,  # transformers reads it so in Kimi K2.5's text_config
-    "kimi_linear": _KIMI,
+    "kimi_linear": _KIMI.but(  # also Kimi K3's text model
+        activation=Choice("hidden_act", {**_HIDDEN_ACT.options, "situ": _SITU}),
+        latent="routed_expert_hidden_size",
+        defaults=dict.fromkeys(_SITU.parameters.values()),
+    ),
     "laguna": _SIGMOID.but(
         scale="moe_routed_scaling_factor",
         shared_experts=1,
@@ -230,9 +291,9 @@ FAMILIES = {
     ),
     "lara_mini": _QWEN_SHARED,
     "lfm2_moe": _QWEN_NORMED.but(
-        sigmoid=True,
+        scoring="sigmoid",
         scale=_SCALE,
-        activation="swiglu",
+        activation=_SWIGLU,
         selection_bias=("expert_bias",),
         uses_selection_bias="use_expert_bias",
     ),
@@ -245,8 +306,8 @@ FAMILIES = {
         scale=_SCALE,
         shared_experts=1,
         shared_size="shared_intermediate_size",
-        activation="clamped_swiglu",
-        only=_CLAMPED,
+        activation=_OSS_GATE,
+        defaults=_OSS_DEFAULTS,
     ),
     "mistral4": _MISTRAL,
     "mistral_large4_text": _MISTRAL.but(renormalize=True, only=_RENORMALIZED),
@@ -254,8 +315,9 @@ FAMILIES = {
     "nemotron_h": _GLM.but(
         shared_experts=1,
         shared_size="moe_shared_expert_intermediate_size",
-        activation="relu2",
-        only={"mlp_hidden_act": ("relu2",), "moe_latent_size": (None,)} | _NO_MLP_BIAS,
+        activation=Gate("relu2"),
+        latent="moe_latent_size",
+        only={"mlp_hidden_act": ("relu2",)} | _NO_MLP_BIAS,
         layer_kinds="layers_block_type",
     ),
     "olmoe": _QWEN.but(size=_WIDE),
@@ -276,7 +338,7 @@ FAMILIES = {
         scale="moe_router_scaling_factor",
         shared_experts=1,
         shared_size="share_expert_dims",
-        activation="swiglu",
+        activation=_SWIGLU,
         selection_bias=("router_bias", _BIAS),
         shared=("../share_expert", "shared_experts"),
         spellings={
@@ -290,27 +352,19 @@ FAMILIES = {
     "unlimited_ocr_text": _DEEPSEEK_V2,
 }
 
-_CLAMP = "its SwiGLU is clamped at swiglu_limit, which no kernel does"
 _GEMMA = "its router normalises its input, and scales each expert's weight"
-_SOFTCAP = "its SwiGLU is soft-capped, which no kernel does"
 _LOGIT_SELECTION = "its selection bias is added to the logits, not to the scores"
 _CAPACITY = "its experts have no gate, and drop the tokens above their capacity"
 
 # What `MoELayer` cannot compute, by `model_type` less any "_text".
 REFUSED = {
     "axk1": "its block normalises its output",
-    "deepseek_v4": "it routes by the root of softplus or by a hash table, and clamps its SwiGLU",
     "diffusion_gemma": _GEMMA,
     "doge": "its experts are single neurons, found by product keys",
     "ergo": "it normalises each expert's output",
     "ernie4_5_vl_moe": "it has one set of experts for text and another for images",
     "gemma4": _GEMMA,
-    "glm5_next": _CLAMP,
-    "hy_v4": _CLAMP,
-    "hy_v4_vl": _CLAMP,
     "inkling": "it renormalises the weights of its routed and shared experts together",
-    "inkling2": _SOFTCAP,
-    "inkling2_loop": _SOFTCAP,
     "jetmoe": "its block adds a bias after the experts' sum",
     "kolibri1": _LOGIT_SELECTION,
     "kolibri1_1": _LOGIT_SELECTION,

@@ -131,12 +131,22 @@ class ModelConfig:
                 f"but the tensors have {stored}{note}"
             )
 
+    def hashed_by(self) -> str | None:
+        """The field that makes this layer route by a hash table, if one does."""
+        if not self.family.hash_table or self._layer is None:
+            return None
+        if kinds := self._list(key := self.family.layer_kinds):
+            return key if kinds[self._layer : self._layer + 1] == ["hash_moe"] else None
+        is_hashed = self._layer < self.count("num_hash_layers", 0)
+        return f"num_hash_layers, as there is no {key}" if is_hashed else None
+
     def require_sparse(self, layer: int) -> None:
         """A layer past the end of a list may be there to predict a further token."""
         kinds, count = self._list(self.family.layer_kinds), self.count
         period, last = count("expert_layer_period", 1, 1), count("moe_layer_end_index", -1, -1)
+        sparse = ("sparse", "moe", *["hash_moe"] * bool(self.family.hash_table))
         dense = {
-            self.family.layer_kinds: layer < len(kinds) and kinds[layer] not in ("sparse", "moe"),
+            self.family.layer_kinds: layer < len(kinds) and kinds[layer] not in sparse,
             "first_k_dense_replace": not kinds and layer < count("first_k_dense_replace", 0, 0),
             "mlp_only_layers": layer in self._list("mlp_only_layers"),
             "decoder_sparse_step": (layer + 1) % count("decoder_sparse_step", 1, 1),
