@@ -8,7 +8,7 @@ import epmoe
 from epmoe.cli.models import read_model
 from layer import tiny_models as tiny
 from layer.test_checkpoint_faults import assert_near, refusal
-from layer.test_pretrained import edit_config, small_config
+from layer.test_pretrained import edit_config, run_each, small_config
 from layer.tiny_models import LAYER, MODELS, E, H, K
 
 X = torch.randn(8, H, generator=torch.Generator().manual_seed(0))
@@ -71,16 +71,12 @@ def test_kimi_k3s_fields(tmp_path):
     assert layer.experts.activation == epmoe.Activation("situ", limit=4, up_limit=25)
 
 
-def run_beside_shared_ranks(rank, folder):
-    with rank.exchange(small_config(shared_experts=2, shared_ranks=2)) as ranks:
-        return epmoe.MoELayer.from_pretrained(folder, LAYER, ranks)(X)
-
-
 def test_a_shared_experts_rank_takes_its_activation(ranks, tmp_path):
     """Only hy_v4's routed experts are clamped."""
     block = tiny.Block(tiny.text_layer(saved(tmp_path, "hy_v4", {"swiglu_limit": 0.5})))
-    for out in ranks.run(run_beside_shared_ranks, tmp_path):
-        assert_near(out, block(X))
+    jobs = [(tmp_path, small_config(shared_experts=2, shared_ranks=2))]
+    outputs = [out for (out,) in ranks.run(run_each, jobs, X)]
+    assert_near(torch.stack(outputs, 1).flatten(0, 1), block(X))
 
 
 def test_the_command_gets_a_name_or_the_parameters(tmp_path):

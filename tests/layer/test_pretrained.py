@@ -95,6 +95,16 @@ def small_config(**changes):
     return epmoe.MoEConfig(**shape | changes)
 
 
+def run_each(rank, jobs, x):
+    """Outputs for this rank's rows of x. It is here, where a rank imports no transformers."""
+    outputs = []
+    for folder, config in jobs:
+        with rank.exchange(config) as exchange:
+            layer = MoELayer.from_pretrained(folder, LAYER, exchange)
+            outputs.append(layer(x[rank.index :: rank.size].to(rank.device)).cpu())
+    return outputs
+
+
 def compare_with_probe(rank, folder, changes):
     probe = load_file(folder / "probe.safetensors")
     x, expected = (probe[name][rank.index :: rank.size].to(rank.device) for name in ("x", "out"))
@@ -140,7 +150,7 @@ def test_a_rank_reads_only_its_own_experts(ranks, saved, tmp_path):
 def edit_config(**changes):
     def edit(folder):
         path = folder / "config.json"
-        path.write_text(json.dumps(json.loads(path.read_text()) | changes), encoding="utf-8-sig")
+        path.write_text(json.dumps(json.loads(path.read_bytes()) | changes), encoding="utf-8-sig")
 
     return edit
 

@@ -11,7 +11,6 @@ import pytest
 import torch
 import transformers
 from harness.bounds import assert_rows_within_rounding
-from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
 import epmoe
@@ -22,7 +21,7 @@ from layer import tiny_models as tiny
 from layer.compressing import ROUTED, SHARED, compress_checkpoint, int4, mxfp4, scheme
 from layer.test_checkpoint_faults import assert_near, in_turn
 from layer.test_fp8_checkpoint import SCHEME, edit_tensor, edit_tensors
-from layer.test_pretrained import edit_config, small_config
+from layer.test_pretrained import edit_config, run_each, small_config
 from layer.tiny_models import LAYER, E
 
 pytestmark = pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
@@ -198,21 +197,11 @@ def test_the_weights_are_those_that_the_library_reads(saved, case):
         assert_same_experts(getattr(layer, part), getattr(twin, part))
 
 
-def run_each(rank, folders):
-    outputs = []
-    for case, folder, changes in folders:
-        with rank.exchange(config_of(case, **changes)) as exchange:
-            layer = epmoe.MoELayer.from_pretrained(folder, LAYER, exchange)
-            outputs.append(layer(X[rank.index :: rank.size].to(rank.device)).cpu())
-    return outputs
-
-
 def test_ranks_give_the_result_of_the_dequantised_weights(ranks, device, saved):
-    cases = [(case, saved(case), {}) for case in ("kimi_k25", "gpt_oss", "channels")]
-    cases.append(("mixed", saved("mixed"), {"shared_ranks": 2}))
-    results = ranks.run(run_each, cases, device=device)
-    for (case, folder, _), *outputs in zip(cases, *results, strict=True):
-        _, expected = load(folder / "plain", case, dtype=torch.float32)
+    cases = {"kimi_k25": {}, "gpt_oss": {}, "channels": {}, "mixed": {"shared_ranks": 2}}
+    jobs = [(saved(case), config_of(case, **changes)) for case, changes in cases.items()]
+    for case, *outputs in zip(cases, *ranks.run(run_each, jobs, X, device=device), strict=True):
+        _, expected = load(saved(case) / "plain", case, dtype=torch.float32)
         out = torch.stack(outputs, 1).flatten(0, 1)
         assert_rows_within_rounding(out, expected.double(), fp8=False)
 
@@ -221,11 +210,11 @@ def test_transformers_dequantises_compressed_experts_and_hands_them_over(saved):
     model = transformers.AutoModelForCausalLM.from_pretrained(
         saved("mixed"),
         experts_implementation="epmoe",
-        dtype=torch.float32,
         quantization_config=transformers.CompressedTensorsConfig(dequantize=True),
     )
-    layer = tiny.text_layer(model)
-    assert_near(load(saved("mixed"), "mixed", dtype=torch.float32)[1], tiny.Block(layer)(X.float()))
+    layer = tiny.text_layer(model).float()
+    _, expected = load(saved("mixed") / "plain", "mixed", dtype=torch.float32)
+    assert_near(tiny.Block(layer)(X.float()), expected)
     assert layer.mlp.experts in local_experts._of_module
 
 
