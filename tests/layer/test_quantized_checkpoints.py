@@ -55,7 +55,7 @@ def read_by_transformers(folder, quantization):
     twin = transformers.AutoModelForCausalLM.from_pretrained(
         folder, quantization_config=quantization(dequantize=True), dtype=BF16
     )
-    twin.save_pretrained(folder / "plain", state_dict=twin.to(BF16).state_dict())
+    twin.save_pretrained(folder / "plain", save_original_format=False)
 
 
 def write_gpt_oss(folder):

@@ -31,10 +31,11 @@ def _candidates(module: Any) -> Iterator[str | Activation]:
         return
     limits, caps = _constants(module, "limit"), _constants(module, "softcap|situ")
     alphas, betas = [1, *_constants(module, "alpha")], [0, 1, *_constants(module, "beta")]
-    for name, options in (
-        ("clamped_swiglu", {"alpha": alphas, "beta": betas, "limit": limits}),
-        ("situ", {"limit": caps, "up_limit": [None, *caps]}),
-    ):
+    choices: dict[str, dict[str, list[Any]]] = {
+        "clamped_swiglu": {"alpha": alphas, "beta": betas, "limit": limits},
+        "situ": {"limit": caps, "up_limit": [None, *caps]},
+    }
+    for name, options in choices.items():
         for values in product(*options.values()):
             with suppress(ConfigError):  # a constant out of range is no candidate
                 yield Activation(name, **dict(zip(options, values, strict=True)))

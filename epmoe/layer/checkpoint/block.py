@@ -38,7 +38,6 @@ _MLPS = (
     ("w1.weight", "w3.weight", "w2.weight"),
     ("gate_up_proj.weight", "down_proj.weight"),
     _LINEARS,
-    ("linear_gate.weight", *_SPLIT[1:]),  # as transformers saves hy_v4's shared experts
 )
 # DBRX's are each [E * I, H], so its down is transposed.
 _FLAT = ("experts.mlp.w1", "experts.mlp.v1", "experts.mlp.w2")
@@ -78,7 +77,7 @@ class Block:
         biases = [(name,) for name in family.selection_bias]
         self.selection_bias = self._likeliest(biases)[0] if biases else None
         has_shared = family.shared_experts and not arithmetic.latent
-        self._shared = self._mlp_names(*family.shared) if has_shared else ()
+        self._shared = self._mlp_names(*family.shared, own=family.shared_form) if has_shared else ()
         stacked = self._likeliest(_STACKS if self._gated else _UNGATED_STACKS)
         is_stacked = family.transposed or any(map(tensors.has_matrix, stacked))
         self._stacked = stacked if is_stacked else None
@@ -88,8 +87,8 @@ class Block:
         """The form with most of its tensors there, so that an error names the missing one."""
         return max(forms, key=lambda names: sum(map(self.tensors.has_matrix, names)))
 
-    def _mlp_names(self, *mlps: str) -> Matrices:
-        forms = product(mlps, _MLPS if self._gated else _UNGATED_MLPS)
+    def _mlp_names(self, *mlps: str, own: Matrices = ()) -> Matrices:
+        forms = product(mlps, filter(None, (own, *(_MLPS if self._gated else _UNGATED_MLPS))))
         return self._likeliest([tuple(f"{mlp}.{name}" for name in form) for mlp, form in forms])
 
     def require_all_used(self) -> None:

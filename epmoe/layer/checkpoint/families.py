@@ -58,6 +58,7 @@ class Family:
     uses_selection_bias: bool | str = True
     hash_table: str | None = None  # chooses the experts in some layers, by the token's id
     shared: tuple[str, ...] = ("shared_experts",)
+    shared_form: tuple[str, ...] = ()  # its gate, up and down, if it has names of its own
     shared_gate: str | None = None
     # Of experts that are stacked in one tensor. None: as their shapes show.
     transposed: bool | None = False  # [E, in, out]
@@ -157,7 +158,10 @@ _MISTRAL = Family(
 _SIGMOID = Family(scoring="sigmoid", only=_SIGMOID_SCORES | _RENORMALIZED)
 _MINIMAX = _SIGMOID.but(size=_WIDE, selection_bias=("e_score_correction_bias", _BIAS))
 _GLM_CLAMPED = _GLM.but(activation=_CLAMPED, defaults={"swiglu_limit": 10.0})
-_HY_V4 = _GLM_CLAMPED.but(shared_activation=_HIDDEN_ACT)
+_HY_V4 = _GLM_CLAMPED.but(
+    shared_activation=_HIDDEN_ACT,
+    shared_form=("linear_gate.weight", "up_proj.weight", "down_proj.weight"),
+)
 _INKLING2 = Family(
     scoring=Choice("scoring_func", {"sigmoid": "sigmoid"} | _SCORING_FUNC),
     scale=_SCALE,
