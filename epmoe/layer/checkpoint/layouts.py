@@ -126,7 +126,7 @@ class Quantization:
 
     def _group_of(self, module: str) -> str | None:
         """As in compressed-tensors, a name comes before a pattern, and that before a class."""
-        owners = {}
+        owners: dict[str, str] = {}
         for name, group in self._groups.items():
             targets = self._object(f"config_groups.{brief(name)[1:-1]}", group).get("targets")
             if not isinstance(targets, list) or not all(type(t) is str for t in targets):
