@@ -95,6 +95,16 @@ def small_config(**changes):
     return epmoe.MoEConfig(**shape | changes)
 
 
+def run_each(rank, jobs, x):
+    """Outputs for this rank's rows of x. It is here, where a rank imports no transformers."""
+    outputs = []
+    for folder, config in jobs:
+        with rank.exchange(config) as exchange:
+            layer = MoELayer.from_pretrained(folder, LAYER, exchange)
+            outputs.append(layer(x[rank.index :: rank.size].to(rank.device)).cpu())
+    return outputs
+
+
 def compare_with_probe(rank, folder, changes):
     probe = load_file(folder / "probe.safetensors")
     x, expected = (probe[name][rank.index :: rank.size].to(rank.device) for name in ("x", "out"))
@@ -140,7 +150,7 @@ def test_a_rank_reads_only_its_own_experts(ranks, saved, tmp_path):
 def edit_config(**changes):
     def edit(folder):
         path = folder / "config.json"
-        path.write_text(json.dumps(json.loads(path.read_text()) | changes), encoding="utf-8-sig")
+        path.write_text(json.dumps(json.loads(path.read_bytes()) | changes), encoding="utf-8-sig")
 
     return edit
 
@@ -163,7 +173,7 @@ ELSEWHERE = {f"model.layers.{LAYER}.mlp.gate.weight": "../x", "lm_head.weight": 
 ROUTER_ELSEWHERE = json.dumps({"weight_map": ELSEWHERE})
 DAMAGE = {
     "model_type='phimoe' is not supported": edit_config(model_type="phimoe"),
-    r"quantised weights \(mxfp4\)": edit_config(quantization_config={"quant_method": "mxfp4"}),
+    r"quantised weights \(gptq\)": edit_config(quantization_config={"quant_method": "gptq"}),
     "hidden_act='relu' is not supported": edit_config(hidden_act="relu"),
     "topk_method='other' is not supported": edit_config(topk_method="other"),
     r"MoEConfig with top_k=4 \(not 2\)": edit_config(num_experts_per_tok=4),
