@@ -15,9 +15,11 @@ PARAMETERS = ("alpha", "beta", "limit", "up_limit")
 _LEAST, _MOST = 1e-6, 1e6  # of a limit; the kernels hold it and its reciprocal in fp32
 
 
-def _clamped_swiglu(gate: Tensor, up: Tensor, alpha: float, beta: float, limit: float) -> Tensor:
-    gate = gate.clamp(max=limit)
-    return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + beta)
+def _clamped_swiglu(
+    gate: Tensor, up: Tensor, alpha: float, beta: float, limit: float, up_limit: float | None
+) -> Tensor:
+    gate, up_limit = gate.clamp(max=limit), up_limit or limit
+    return gate * torch.sigmoid(alpha * gate) * (up.clamp(-up_limit, up_limit) + beta)
 
 
 def _situ(gate: Tensor, up: Tensor, limit: float, up_limit: float | None) -> Tensor:
@@ -36,7 +38,9 @@ ACTIVATIONS = {
     "swiglu": Kind(lambda gate, up: F.silu(gate) * up, {}),
     "geglu": Kind(lambda gate, up: F.gelu(gate, approximate="tanh") * up, {}),
     "relu2": Kind(lambda up: up.relu().square(), {}, gated=False),
-    "clamped_swiglu": Kind(_clamped_swiglu, {"alpha": 1.702, "beta": 1.0, "limit": 7.0}),
+    "clamped_swiglu": Kind(
+        _clamped_swiglu, {"alpha": 1.702, "beta": 1.0, "limit": 7.0, "up_limit": None}
+    ),
     "situ": Kind(_situ, {"limit": 1.0, "up_limit": None}),
 }
 

@@ -192,7 +192,8 @@ def activate(projected: Tensor, activation: str | Activation) -> Tensor:
         return projected.relu().square()
     gate, up = projected.chunk(2, -1)
     if a.name == "clamped_swiglu":
-        gate, up = gate.clamp(max=a.limit), up.clamp(-a.limit, a.limit)
+        most = a.up_limit or a.limit
+        gate, up = gate.clamp(max=a.limit), up.clamp(-most, most)
         return gate * torch.sigmoid(a.alpha * gate) * (up + a.beta)
     if a.name == "situ":
         up = up if a.up_limit is None else (up / a.up_limit).tanh() * a.up_limit

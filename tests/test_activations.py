@@ -18,6 +18,7 @@ def sigmoid(x):
     [
         ("clamped_swiglu", 7 * sigmoid(1.702 * 7) * -6),
         (Activation("clamped_swiglu", alpha=0.25, beta=0, limit=2), 2 * sigmoid(0.5) * -2),
+        (Activation("clamped_swiglu", up_limit=4), 7 * sigmoid(1.702 * 7) * -3),
         ("situ", math.tanh(8) * sigmoid(8) * -9),
         (Activation("situ", limit=4, up_limit=3), 12 * math.tanh(2) * sigmoid(8) * math.tanh(-3)),
     ],

@@ -4,9 +4,10 @@ from epmoe.jit import KernelSource
 from epmoe.routing import grouping, selection
 from epmoe.routing.grouping import group_by_expert
 from epmoe.routing.logits import project
+from epmoe.routing.scorings import SCORINGS
 from epmoe.routing.selection import route
 
-__all__ = ["example_sources", "group_by_expert", "project", "route"]
+__all__ = ["SCORINGS", "example_sources", "group_by_expert", "project", "route"]
 
 
 def example_sources(arch: str) -> list[KernelSource]:

@@ -46,7 +46,7 @@ def test_counts_around_tile_edges(device, kind, dtype):
     "activation",
     [
         "relu2",
-        Activation("clamped_swiglu", alpha=1, beta=0, limit=3),
+        Activation("clamped_swiglu", alpha=1, beta=0, limit=3, up_limit=2),
         Activation("situ", limit=4, up_limit=2),
     ],
     ids=["relu2", "clamped_swiglu", "situ"],

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from epmoe.cli.settings import Model
+from epmoe.routing import SCORINGS
 
 _ROUNDING = 0.02  # of a logit: bf16 moves one below 4 by at most 0.008
 
@@ -20,9 +21,9 @@ def _separated(low: Tensor, high: Tensor, chosen: int) -> Tensor:
 def clearly_routed(logits: Tensor, model: Model, bias: Tensor | None) -> Tensor:
     """A bool for each token."""
     low, high = (
-        (logits + error).sigmoid()
-        if model.scoring == "sigmoid"
-        else logits.softmax(1) * math.exp(error)
+        logits.softmax(1) * math.exp(error)
+        if model.scoring == "softmax"
+        else SCORINGS[model.scoring](logits + error)
         for error in (-_ROUNDING, _ROUNDING)
     )
     if bias is not None:

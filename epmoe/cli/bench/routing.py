@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from epmoe import group_by_expert, reference, route
@@ -44,9 +45,10 @@ def vllm_router(
             operators.topk_softmax(*arguments, None)
         return weights, ids
 
+    plain_softmax = model.scoring == "softmax" and model.scale == 1
     if model.groups and model.scoring == "sigmoid" and bias is not None:
         return grouped
-    if not model.groups and (model.scoring == "sigmoid" or model.scale == 1):
+    if not model.groups and (model.scoring == "sigmoid" or plain_softmax):
         return ungrouped
     raise Unavailable("has no single kernel for this router")
 
@@ -100,7 +102,8 @@ class RouteProblem:
     def _scores(self, number: int) -> Tensor:
         if self.model.scoring == "softmax":
             return self.logits[number].softmax(-1, dtype=torch.float32)
-        return self.logits[number].float().sigmoid()
+        logits = self.logits[number].float()
+        return logits.sigmoid() if self.model.scoring == "sigmoid" else F.softplus(logits).sqrt()
 
     def _weights(self, scores: Tensor, ids: Tensor) -> Tensor:
         weights = scores.gather(1, ids)

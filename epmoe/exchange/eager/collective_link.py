@@ -60,6 +60,7 @@ class Link:
             work = dist.all_to_all_single(
                 received, sent, incoming, counts, group=self._group, async_op=True
             )
+            assert work is not None  # as it is asynchronous
             finished = self._finish(work)
         except RuntimeError as error:
             raise Broken(self._abandon_transfer()) from error

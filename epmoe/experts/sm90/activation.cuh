@@ -23,8 +23,9 @@ DEVICE float activate(float gate, float up) {
   } else if constexpr (ACTIVATION == situ) {
     return times_sigmoid(soft_capped(gate, LIMIT), gate) * soft_capped(up, UP_LIMIT);
   } else {
+    constexpr float MOST = UP_LIMIT ? UP_LIMIT : LIMIT;
     gate = gate > LIMIT ? LIMIT : gate;
-    up = up > LIMIT ? LIMIT : up < -LIMIT ? -LIMIT : up;
+    up = up > MOST ? MOST : up < -MOST ? -MOST : up;
     return times_sigmoid(gate, ALPHA * gate) * (up + BETA);
   }
 }

@@ -36,7 +36,8 @@ def activate(  # type: ignore[no-untyped-def]
         gate = gate * tl.sigmoid(gate * (1.5957691216 + 0.0713548163 * gate * gate)) * up
     elif ACTIVATION == "clamped_swiglu":
         gate = tl.where(gate > LIMIT, LIMIT, gate)
-        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+        MOST: tl.constexpr = UP_LIMIT if UP_LIMIT != 0 else LIMIT
+        up = tl.where(up > MOST, MOST, tl.where(up < -MOST, -MOST, up))
         gate = gate * tl.sigmoid(ALPHA * gate) * (up + BETA)
     elif ACTIVATION == "situ":
         gate = _soft_capped(gate, LIMIT) * tl.sigmoid(gate) * _soft_capped(up, UP_LIMIT)
