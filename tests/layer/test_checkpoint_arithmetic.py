@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import epmoe
 from epmoe.cli.models import read_model
+from epmoe.integrations.transformers import experts as local_experts
 from layer import tiny_models as tiny
 from layer.test_checkpoint_faults import assert_near, refusal
 from layer.test_pretrained import edit_config, run_each, small_config
@@ -77,6 +78,24 @@ def test_a_shared_experts_rank_takes_its_activation(ranks, tmp_path):
     jobs = [(tmp_path, small_config(shared_experts=2, shared_ranks=2))]
     outputs = [out for (out,) in ranks.run(run_each, jobs, X)]
     assert_near(torch.stack(outputs, 1).flatten(0, 1), block(X))
+
+
+@pytest.mark.parametrize(
+    ("family", "routed", "shared"),
+    [
+        ("step3p7", "text_config.swiglu_limits", "text_config.swiglu_limits_shared"),
+        ("bailing_hybrid", "expert_swiglu_limit_list", "share_expert_swiglu_limit_list"),
+    ],
+)
+def test_limits_that_follow_the_silu(tmp_path, family, routed, shared):
+    model = saved(tmp_path, family, {routed: [0, 2], shared: [7, 0.5]})
+    block = tiny.Block(tiny.text_layer(model))
+    expected = block(X)
+    with exchange(shared_experts=1 if family == "step3p7" else 2) as ranks:
+        assert_near(epmoe.MoELayer.from_pretrained(tmp_path, LAYER, ranks)(X), expected)
+    model.set_experts_implementation("epmoe")
+    assert_near(block(X), expected)
+    assert block.block.experts in local_experts._of_module
 
 
 def test_the_command_gets_a_name_or_the_parameters(tmp_path):

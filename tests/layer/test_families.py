@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 import epmoe
 import epmoe.integrations.transformers
 from epmoe.integrations.transformers import experts as local_experts
-from epmoe.layer.checkpoint.families import FAMILIES, REFUSED, Choice
+from epmoe.layer.checkpoint.families import FAMILIES, LIMITS, REFUSED, Choice
 from layer import tiny_models as tiny
 from layer.test_checkpoint_faults import INDEX, assert_near
 from layer.test_fp8_checkpoint import SCHEME, edit_tensors
@@ -415,6 +415,7 @@ def cells(family):
     gate = properties.activation
     gates = gate.options.values() if isinstance(gate, Choice) else [gate]
     parameters = [v for gate in gates for v in gate.parameters.values() if isinstance(v, str)]
+    parameters += LIMITS * properties.late_limits
     routing = [
         scoring,
         "bias" * bool(properties.selection_bias),

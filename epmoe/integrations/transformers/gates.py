@@ -10,6 +10,7 @@ import torch
 
 from epmoe.activations import ACTIVATIONS, Activation, activate
 from epmoe.errors import ConfigError
+from epmoe.layer.checkpoint.arithmetic import clamped_after_silu
 
 
 def refusal(module: Any, cause: str) -> ConfigError:
@@ -39,6 +40,9 @@ def _candidates(module: Any) -> Iterator[str | Activation]:
         for values in product(*options.values()):
             with suppress(ConfigError):  # a constant out of range is no candidate
                 yield Activation(name, **dict(zip(options, values, strict=True)))
+    for limit in limits:
+        with suppress(ConfigError):
+            yield clamped_after_silu(limit)
 
 
 def activation_of(module: Any) -> str | Activation:

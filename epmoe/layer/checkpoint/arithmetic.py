@@ -1,11 +1,12 @@
 """What a MoE block computes: its family's properties, with the values of its config."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from epmoe.activations import Activation
 from epmoe.errors import ConfigError
-from epmoe.layer.checkpoint.families import Choice, Gate
+from epmoe.layer.checkpoint.families import LIMITS, Choice, Gate
 from epmoe.layer.checkpoint.fields import ModelConfig
 from epmoe.layer.checkpoint.files import brief
 
@@ -38,8 +39,24 @@ def _chosen(config: ModelConfig, value: Any) -> Any:
     return value.options[config.choice(value.key, *value.options)]
 
 
-def _activation(config: ModelConfig, gate: Gate) -> str | Activation:
+def clamped_after_silu(limit: float) -> Activation:
+    """SiLU rises wherever it is positive, so this clamps the gate where its SiLU is `limit`."""
+    gate = limit = Activation("clamped_swiglu", limit=limit).limit or 0.0  # which checks it
+    for _ in range(32):  # near the root, each step leaves under 0.28 of the error
+        gate = limit * (1 + math.exp(-gate))
+    return Activation("clamped_swiglu", alpha=1, beta=0, limit=gate, up_limit=limit)
+
+
+def _activation(config: ModelConfig, gate: Gate, late_limit: str) -> str | Activation:
     """Its name alone, if its parameters are the defaults."""
+    if config.family.late_limits and (limit := config.get(late_limit, None)) not in (None, 0):
+        named = f"{config.spelled(late_limit)}={brief(limit)} is not supported"
+        if gate.name != "swiglu":
+            raise config.error(f"{named} with hidden_act={brief(config.get('hidden_act'))}")
+        try:
+            return clamped_after_silu(limit)
+        except ConfigError as error:
+            raise config.error(f"{named}: {brief(str(error))[1:-1]}") from None
     parameters = {}
     for name, value in gate.parameters.items():
         if isinstance(key := value, str):
@@ -112,8 +129,8 @@ def describe(config: ModelConfig) -> Arithmetic:
         zero_bias=family.groups == "two_best" and limited and not stored_bias,
         hashed=config.hashed_by(),
         latent=latent,
-        activation=_activation(config, gate),
-        shared_activation=_activation(config, shared_gate),
+        activation=_activation(config, gate, LIMITS[0]),
+        shared_activation=_activation(config, shared_gate, LIMITS[1]),
         shared_experts=shared,
         shared_key=config.spelled(counted) if isinstance(counted, str) else None,
         shared_halved=averaged,

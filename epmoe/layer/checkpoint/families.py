@@ -46,6 +46,7 @@ class Family:
     averaged: bool | str = False  # the block returns (routed + shared) / 2
     activation: Gate | Choice = _HIDDEN_ACT
     shared_activation: Gate | Choice | None = None  # if it is another
+    late_limits: bool = False  # `LIMITS` clamp the routed and the shared gates after their SiLU
     latent: str | None = None  # the field for the routed experts' H, where that is not the model's
     size: str = "moe_intermediate_size"  # the field for I
     shared_size: str | None = None  # that of one shared expert, if it is another
@@ -95,8 +96,7 @@ _OSS_GATE = Gate("clamped_swiglu", {"alpha": "swiglu_alpha", "limit": "swiglu_li
 _OSS_DEFAULTS = {"swiglu_limit": 7.0, "swiglu_alpha": 1.702}
 _CLAMPED = Gate("clamped_swiglu", {"alpha": 1, "beta": 0, "limit": "swiglu_limit"})
 _SITU = Gate("situ", {"limit": "activation_situ_beta", "up_limit": "activation_situ_linear_beta"})
-_LIMITS = ("swiglu_limits", "swiglu_limits_shared")
-_NO_LIMITS = dict.fromkeys(_LIMITS, (None, 0))
+LIMITS = ("swiglu_limits", "swiglu_limits_shared")
 
 _MIXTRAL = Family(size=_WIDE)
 _GRANITE = _MIXTRAL.but(router=("router.layer.weight", "router.weight"))
@@ -195,8 +195,8 @@ FAMILIES = {
             "swiglu_limits": "expert_swiglu_limit_list",
             "swiglu_limits_shared": "share_expert_swiglu_limit_list",
         },
-        only=_NO_LIMITS,
-        per_layer=_LIMITS,
+        late_limits=True,
+        per_layer=LIMITS,
     ),
     "beam": _DEEPSEEK_V3.but(shared_experts=0),
     "cohere2_moe": _MIXTRAL.but(
@@ -350,8 +350,9 @@ FAMILIES = {
             "num_experts_per_tok": "moe_top_k",
             "share_expert_dims": "share_expert_dim",
         },
-        only=_NO_LIMITS | _NO_MLP_BIAS,
-        per_layer=_LIMITS,
+        only=_NO_MLP_BIAS,
+        late_limits=True,
+        per_layer=LIMITS,
     ),
     "unlimited_ocr_text": _DEEPSEEK_V2,
 }
