@@ -8,6 +8,7 @@ from sglang.srt import runtime_context as context
 from sglang.srt import utils
 from sglang.srt.layers.moe import topk
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.models.gpt_oss import GptOssSparseMoeBlock
 from sglang.srt.models.qwen3_moe import Qwen3MoeSparseMoeBlock
 from torch import nn
 
@@ -15,11 +16,12 @@ from epmoe.config import MoEConfig
 from epmoe.exchange import Exchange, SoloExchange
 from epmoe.integrations.repeats import repeats_can_overflow
 from epmoe.integrations.sglang import limits
-from epmoe.integrations.sglang.method import weights_of
+from epmoe.integrations.sglang.weights import activation_of
 from epmoe.layer import Experts, MoELayer, ServerRouter
 
 _TIMEOUT = 300.0  # seconds, as SGLang's watchdog: a peer may be compiling SGLang's own kernels
 _MOST_REQUESTS = 4096  # SGLang's cap for a rank, without --max-running-requests
+_GATES = {Qwen3MoeSparseMoeBlock: "gate", GptOssSparseMoeBlock: "router"}
 
 _log = logging.getLogger("sglang.epmoe")
 # By config and local experts. None stands for the latter where ranks exchange tokens.
@@ -45,26 +47,29 @@ def bind(model: nn.Module, is_draft: bool) -> None:
     warm = set()
     for block, layer in found:
         moe = _build(block, layer)
-        if (kind := (moe.exchange, layer.w2_weight.shape, layer.quant_method.routes)) not in warm:
+        method = layer.quant_method
+        if (kind := (moe.exchange, moe.experts.down.shape, method.layout, method.routes)) not in warm:
             warm.add(kind)
-            _warm_up(moe, layer.quant_method)
+            _warm_up(moe, method)
         _log.info("epmoe runs layer %d: %s", layer.layer_id, _describe(moe, layer))
 
 
 def _build(block: Any, layer: Any) -> MoELayer:
-    method, weights = layer.quant_method, weights_of(layer)
+    method, activation = layer.quant_method, activation_of(layer.moe_runner_config)
+    assert activation is not None
+    experts = Experts(activation=activation, **method.layout.weights(layer)._asdict())
     config = MoEConfig(
         num_experts=layer.num_experts,
         top_k=layer.top_k,
         hidden=layer.hidden_size,
         max_tokens=_most_tokens(method.exchanges),
         dtype=layer.params_dtype,
-        quantize="fp8" if "down_scales" in weights else None,
+        quantize=method.layout.format.quantize,
     )
     if method.exchanges and repeats_can_overflow(config, layer.moe_ep_size):
         limits.require_distinct_ids(block.topk, layer)
-    exchange, router = _exchange_for(config, layer), _router_of(block)
-    method.moe = MoELayer(exchange, router, Experts(**weights))  # type: ignore[arg-type]
+    exchange, router = _exchange_for(config, layer, experts.down.device), _router_of(block)
+    method.moe = MoELayer(exchange, router, experts)
     method.process_weights_after_loading(layer)
     if router is not None:
         method.routes = True
@@ -92,9 +97,8 @@ def _most_tokens(exchanges: bool) -> int:
     return max(sizes) * parallel.attn_dp_size
 
 
-def _exchange_for(config: MoEConfig, layer: Any) -> Exchange:
-    device, shared = layer.w2_weight.device, layer.num_fused_shared_experts
-    local = None
+def _exchange_for(config: MoEConfig, layer: Any, device: torch.device) -> Exchange:
+    local, shared = None, layer.num_fused_shared_experts
     if not layer.quant_method.exchanges:
         # Fused shared experts have the last ids, and every rank holds them.
         count, experts = layer.num_local_experts - shared, range(layer.num_experts)
@@ -114,7 +118,7 @@ def _exchange_for(config: MoEConfig, layer: Any) -> Exchange:
 
 
 def _router_of(block: Any) -> ServerRouter | None:
-    """Only Qwen3's block is a gate, a top-k and the experts with nothing between them."""
+    """Only these blocks are a gate, a top-k and the experts with nothing between them."""
     run = context.get_exec()
     sglang_needs_ids = (
         topk.is_expert_remapping_enabled()
@@ -123,9 +127,11 @@ def _router_of(block: Any) -> ServerRouter | None:
         or run.moe.expert_distribution_recorder_mode is not None
         or run.features.enable_return_routed_experts
     )
-    if type(block) is not Qwen3MoeSparseMoeBlock or sglang_needs_ids:
+    name = _GATES.get(type(block))
+    if name is None or sglang_needs_ids:
         return None
-    return ServerRouter(block.gate.weight, renormalize=block.topk.topk_config.renormalize)
+    gate, renormalize = getattr(block, name), block.topk.topk_config.renormalize
+    return ServerRouter(gate.weight, logit_bias=gate.bias, renormalize=renormalize)
 
 
 def _warm_up(moe: MoELayer, method: Any) -> None:
@@ -145,7 +151,8 @@ def _warm_up(moe: MoELayer, method: Any) -> None:
 
 def _describe(moe: MoELayer, layer: Any) -> str:
     exchange, method = moe.exchange, layer.quant_method
-    tokens = "no exchange"
+    tokens, format = "no exchange", method.layout.format
+    stored = moe.experts.down.dtype if format.is_plain else format.name
     if method.exchanges:
         tokens = (
             f"{exchange.world_size} ranks exchange up to {exchange.config.max_tokens} tokens "
@@ -153,6 +160,6 @@ def _describe(moe: MoELayer, layer: Any) -> str:
         )
     return (
         f"{'fused' if moe.fused else 'staged'}, {layer.num_local_experts} of {layer.num_experts} "
-        f"experts in {layer.w2_weight.dtype}, routed by {'epmoe' if method.routes else 'SGLang'}, "
+        f"experts in {stored}, routed by {'epmoe' if method.routes else 'SGLang'}, "
         f"{tokens}"
     )

@@ -27,7 +27,7 @@ def _load_model(original: Callable[..., None], runner: Any) -> None:
     binding.bind(runner.model, is_draft=runner.is_draft_worker)
 
 
-def _run_qwen3_block(
+def _run_block(
     original: Callable[..., Tensor], block: Any, hidden_states: Tensor, *args: Any, **kw: Any
 ) -> Tensor:
     method = block.experts.quant_method
@@ -71,7 +71,8 @@ _HOOKS: list[tuple[str, HookType, Callable[..., Any]]] = [
         lambda *_, **__: None,
     ),
     ("model_executor.model_runner.ModelRunner.load_model", HookType.AROUND, _load_model),
-    ("models.qwen3_moe.Qwen3MoeSparseMoeBlock.forward", HookType.AROUND, _run_qwen3_block),
+    ("models.qwen3_moe.Qwen3MoeSparseMoeBlock.forward", HookType.AROUND, _run_block),
+    ("models.gpt_oss.GptOssSparseMoeBlock.forward", HookType.AROUND, _run_block),
     ("eplb.expert_distribution._SinglePassGatherer.init_new", HookType.AROUND, _count_load),
     ("managers.scheduler.Scheduler.process_batch_result", HookType.BEFORE, _check_step),
 ]

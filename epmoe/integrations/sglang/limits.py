@@ -7,12 +7,14 @@ from sglang.srt import runtime_context as context
 from sglang.srt.layers.moe import get_moe_a2a_backend, get_moe_runner_backend
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.topk import TopK, routing_simulation_enabled
-from sglang.srt.layers.quantization.fp8 import Fp8MoEMethod
-from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from torch import nn
 
 from epmoe.config import FP8_GROUP, MAX_RANKS
 from epmoe.errors import ConfigError
+from epmoe.formats import BLOCK_FP8
+from epmoe.integrations.layouts import Layout
+from epmoe.integrations.sglang.weights import activation_of, name_of
+from epmoe.packing import GROUP
 
 # Who scales and sums the experts' output is up to each block, and some reach past `FusedMoE`.
 # So only these are served. The value says whether the block has a path for an all-to-all.
@@ -21,6 +23,7 @@ _BLOCKS = {
     "qwen2_moe.Qwen2MoeSparseMoeBlock": True,
     "deepseek_v2.DeepseekV2MoE": True,
     "mixtral.MixtralMoE": False,
+    "gpt_oss.GptOssSparseMoeBlock": False,
 }
 # Of SGLang's `MoeRunnerConfig`: the only value that is served.
 _PLAIN_EXPERTS = {
@@ -29,10 +32,7 @@ _PLAIN_EXPERTS = {
     "apply_router_weight_on_input": False,
     "no_combine": False,
     "no_combine_rows": False,
-    "gemm1_alpha": None,
     "gemm1_beta": None,
-    "gemm1_clamp_limit": None,
-    "swiglu_limit": None,
 }
 
 
@@ -101,8 +101,7 @@ def require_plain_class(layer: nn.Module, own_method: Any) -> None:
     )
 
 
-def require_supported_experts(layer: Any, stock: Any) -> None:
-    """`stock` is the method that SGLang chose for the layer's weights."""
+def require_supported_experts(layer: Any) -> None:
     a2a, runner = get_moe_a2a_backend().value, get_moe_runner_backend().value
     refuse(
         {
@@ -117,21 +116,37 @@ def require_supported_experts(layer: Any, stock: Any) -> None:
         for name, served in _PLAIN_EXPERTS.items()
         if getattr(layer.moe_runner_config, name) != served
     }
-    found["expert biases"] = layer.with_bias
+    if activation_of(run := layer.moe_runner_config) is None:
+        names = "gemm1_alpha", "gemm1_clamp_limit", "swiglu_limit"
+        found[", ".join(f"{name}={getattr(run, name)}" for name in names)] = True
     found[f"{layer.params_dtype}"] = layer.params_dtype not in (torch.bfloat16, torch.float16)
-    if type(stock) is Fp8MoEMethod:
-        block, inner = stock.weight_block_size, layer.intermediate_size_per_partition
-        found |= {
-            "MXFP8 or FP4 weights": stock.use_mxfp8 or stock.is_fp4_expert,
-            f"FP8 with weight_block_size={block}": list(block or ()) != [FP8_GROUP] * 2,
-            "quantising while loading": not stock.quant_config.is_checkpoint_fp8_serialized,
-            f"FP8 experts cut to {inner} columns, no multiple of {FP8_GROUP} (raise --ep-size)": (
-                inner % FP8_GROUP
-            ),
-        }
-    else:
-        found[f"weights of {type(stock).__name__}"] = type(stock) is not UnquantizedFusedMoEMethod
     refuse(found, f" in layer {layer.layer_id}")
+
+
+def require_supported_weights(layer: Any, stock: Any, layout: Layout | None) -> None:
+    """`stock` is the method that SGLang chose for them."""
+    name, where = name_of(layer, stock), f" in layer {layer.layer_id}"
+    refuse({f"weights of {name}": layout is None}, where)
+    assert layout is not None
+    format, inner = layout.format, layer.intermediate_size_per_partition
+    as_gpt_oss = name == "Mxfp4MoEMethod" and layer.params_dtype == torch.bfloat16
+    found = {
+        f"expert biases or interleaved rows on {format.name} weights in {layer.params_dtype}": (
+            (layer.with_bias or layout.interleaved) and not as_gpt_oss
+        ),
+        f"the hidden size {layer.hidden_size}, no multiple of {format.size_multiple}": (
+            layer.hidden_size % format.size_multiple
+        ),
+    }
+    if name == "Fp8MoEMethod":
+        found["MXFP8 weights"] = stock.use_mxfp8
+        found["quantising while loading"] = not stock.quant_config.is_checkpoint_fp8_serialized
+    multiple = GROUP if format.packed > 1 and not layout.interleaved else 1
+    if format is BLOCK_FP8:
+        block, multiple = stock.weight_block_size, FP8_GROUP
+        found[f"FP8 with weight_block_size={block}"] = list(block or ()) != [FP8_GROUP] * 2
+    cut = f"{format.name} experts cut to {inner} columns, no multiple of {multiple}"
+    refuse(found | {f"{cut} (raise --ep-size)": inner % multiple}, where)
 
 
 def require_known_block(block: nn.Module, exchanges: bool) -> None:

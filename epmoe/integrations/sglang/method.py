@@ -10,24 +10,15 @@ from sglang.srt.layers.moe.token_dispatcher.standard import (
     StandardDispatchOutput,
 )
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
-from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from torch import Tensor
 
+from epmoe.config import FP8_GROUP
 from epmoe.errors import ConfigError
+from epmoe.formats import BLOCK_FP8
+from epmoe.integrations import layouts
 from epmoe.integrations.sglang import limits
+from epmoe.integrations.sglang.weights import layout_of, scheme_of, stock_method
 from epmoe.layer import MoELayer
-
-_NAMES = {
-    "gate_up": "w13_weight",
-    "down": "w2_weight",
-    "gate_up_scales": "w13_weight_scale_inv",
-    "down_scales": "w2_weight_scale_inv",
-}
-
-
-def weights_of(layer: Any) -> dict[str, Tensor]:
-    """SGLang's tensors, by the names that `Experts` gives them."""
-    return {ours: getattr(layer, name) for ours, name in _NAMES.items() if hasattr(layer, name)}
 
 
 class PassThrough(BaseDispatcher):
@@ -41,10 +32,12 @@ class PassThrough(BaseDispatcher):
 
 
 class EpmoeMethod(FusedMoEMethodBase):
-    """Has SGLang's own method allocate the weights, but never lets it repack them.
+    """Has SGLang's own method allocate the weights, but not repack them for its kernels.
 
     It is no module, so the `MoELayer` stays out of SGLang's lists of parameters.
     """
+
+    layout: layouts.Layout
 
     def __init__(self) -> None:
         self.a2a_backend: str = get_moe_a2a_backend().value  # a draft model has its own
@@ -59,23 +52,45 @@ class EpmoeMethod(FusedMoEMethodBase):
         return self.a2a_backend != "none"
 
     def create_weights(self, layer: Any, **options: Any) -> None:
-        config = layer.quant_config
-        stock = config.get_quant_method(layer, layer.layer_name) if config else None
-        stock = stock or UnquantizedFusedMoEMethod()
-        limits.require_supported_experts(layer, stock)
-        stock.create_weights(layer=layer, **options)
+        limits.require_supported_experts(layer)
+        if (scheme := scheme_of(layer)) and scheme.obstacle:
+            limits.refuse({scheme.obstacle: True}, f" in layer {layer.layer_id}")
+        stock = stock_method(layer, scheme)
+        layout = layout_of(layer, stock, scheme)
+        limits.require_supported_weights(layer, stock, layout)
+        assert layout is not None
+        self.layout, size = layout, layer.intermediate_size_per_partition
+        self._loaded = size
+        if layout.interleaved:
+            total = size * layer.moe_tp_size
+            self._loaded = layouts.gpt_oss_slice(total, layer.moe_tp_size, layer.moe_tp_rank)
+        if not (layout.format.is_plain or layout.format is BLOCK_FP8):
+            size = layout.padded(size)
+            layer.use_padded_loading = False  # or a slice would start at a multiple of `size`
+        if getattr(stock, "is_fp4_expert", False):  # its method checks for FP8's whole blocks
+            size += -size % FP8_GROUP
+            options["fp4_scale_dtype"] = torch.float8_e8m0fnu
+        stock.create_weights(layer=layer, **options | {"intermediate_size_per_partition": size})
+        for name in [name for name, _ in layer.named_parameters() if "g_idx" in name]:
+            delattr(layer, name)  # they serve only actorder=group
+        self._dtypes = {name: tensor.dtype for name, tensor in layer.named_parameters()}
 
     def create_moe_runner(self, layer: Any, moe_runner_config: Any) -> None:
         """With no runner, SGLang's top-k gives plain ids and weights."""
 
+    def restore_weights_before_loading(self, layer: Any) -> None:
+        layouts.restore(layer, self.layout, self._dtypes)
+
     def process_weights_after_loading(self, layer: Any) -> None:
         """SGLang calls this again after it updates the weights."""
+        layouts.repack(layer, self.layout, self._loaded, layer.layer_name)
         if self.moe is None:
             return
-        for name, tensor in weights_of(layer).items():
-            if getattr(self.moe.experts, name).data_ptr() != tensor.data_ptr():
+        theirs = self.layout.weights(layer)
+        for name, *both in zip(self.layout.names(), self.moe.experts._weights, theirs, strict=True):
+            if len({tensor.data_ptr() for tensor in both if tensor is not None}) > 1:
                 raise ConfigError(
-                    f"epmoe shares SGLang's weights, so {layer.layer_name}.{_NAMES[name]} must "
+                    f"epmoe shares SGLang's weights, so {layer.layer_name}.{name} must "
                     "be contiguous and aligned, and may change only in place"
                 )
 

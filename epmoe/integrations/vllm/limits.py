@@ -4,31 +4,15 @@ from typing import Any
 
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
-    UnquantizedFusedMoEMethod,
-)
-from vllm.model_executor.layers.quantization.fp8 import Fp8MoEMethod
 
 from epmoe.config import FP8_GROUP, MAX_EXPERTS, MAX_RANKS, MAX_TOP_K
-from epmoe.formats import PLAIN
+from epmoe.formats import BLOCK_FP8
+from epmoe.integrations.vllm.activations import activation_of
+from epmoe.integrations.vllm.weights import GPT_OSS_METHOD, layout_of
+from epmoe.packing import GROUP
 
-# By vLLM's name, limit, alpha and beta.
-_ACTIVATIONS = {
-    ("silu", None, None, None): "swiglu",
-    ("gelu_tanh", None, None, None): "geglu",
-    ("relu2_no_mul", None, None, None): "relu2",
-    ("swigluoai_uninterleave", 7.0, 1.702, 1.0): "clamped_swiglu",
-}
 # Other subclasses add steps of their own around vLLM's kernels.
 _PLAIN_CLASSES = ("RoutedExperts", "TransformersRoutedExperts", "GptOssRoutedExperts")
-
-
-def _activation_key(layer: RoutedExperts) -> Any:
-    return layer.activation.value, layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta
-
-
-def activation_of(layer: RoutedExperts) -> str:
-    return _ACTIVATIONS[_activation_key(layer)]
 
 
 def obstacle(layer: RoutedExperts, method: object) -> str | None:
@@ -56,8 +40,11 @@ def _in_model(layer: RoutedExperts) -> str | None:
     moe = layer.moe_config
     if type(layer).__name__ not in _PLAIN_CLASSES:
         return f"experts of the class {type(layer).__name__}"
-    if (key := _activation_key(layer)) not in _ACTIVATIONS:
-        return "the activation {} with limit={}, alpha={} and beta={}".format(*key)
+    if activation_of(layer) is None:
+        return (
+            f"the activation {layer.activation.value} with limit={layer.swiglu_limit}, "
+            f"alpha={layer.swiglu_alpha} and beta={layer.swiglu_beta}"
+        )
     if moe.qat_activation_key is not None:
         return "experts that were trained for quantised activations"
     if layer.expert_map_manager.num_fused_shared_experts:
@@ -70,19 +57,28 @@ def _in_model(layer: RoutedExperts) -> str | None:
 
 
 def _in_weights(layer: RoutedExperts, method: Any) -> str | None:
-    moe = layer.moe_config
-    inner, multiple = moe.intermediate_size_per_partition, PLAIN.size_multiple
-    if type(method) is Fp8MoEMethod:
+    moe, name = layer.moe_config, type(method).__name__
+    if (layout := layout_of(layer, method)) is None:
+        return f"the weights of {name}"
+    format, inner = layout.format, moe.intermediate_size_per_partition
+    if layer.params_dtype != moe.in_dtype and format is not BLOCK_FP8:
+        return f"{layer.params_dtype} weights in a {moe.in_dtype} model"
+    if not format.is_plain and layout.interleaved != (name == GPT_OSS_METHOD):
+        return f"the activation {layer.activation.value} on the weights of {name}"
+    sizes = {"hidden": (moe.hidden_dim, format.size_multiple)}
+    if format is BLOCK_FP8:
         if list(method.weight_block_size or ()) != [FP8_GROUP, FP8_GROUP]:
             return f"FP8 weights with weight_block_size={method.weight_block_size}"
         if moe.has_bias and inner % FP8_GROUP:
             return f"FP8 experts with biases in slices of {inner}, not a multiple of {FP8_GROUP}"
-        inner, multiple = moe.intermediate_size, FP8_GROUP  # slices are padded to whole blocks
-    elif type(method) is not UnquantizedFusedMoEMethod:
-        return f"the weights of {type(method).__name__}"
-    elif layer.params_dtype != moe.in_dtype:
-        return f"{layer.params_dtype} weights in a {moe.in_dtype} model"
-    for name, size in (("hidden", moe.hidden_dim), ("intermediate", inner)):
+        # Slices are padded to whole blocks.
+        sizes = {"hidden": (moe.hidden_dim, FP8_GROUP)}
+        sizes["intermediate"] = moe.intermediate_size, FP8_GROUP
+    elif format.is_plain:
+        sizes["intermediate"] = inner, format.size_multiple
+    elif format.packed > 1:  # only gpt-oss's loader keeps groups whole where a slice would not
+        sizes["intermediate"] = moe.intermediate_size if layout.interleaved else inner, GROUP
+    for axis, (size, multiple) in sizes.items():
         if size % multiple:
-            return f"the {name} size {size}, which is not a multiple of {multiple}"
+            return f"the {axis} size {size}, which is not a multiple of {multiple}"
     return None

@@ -15,15 +15,17 @@ from vllm.model_executor.layers.linear import ReplicatedLinear, UnquantizedLinea
 
 from epmoe.layer import Router, ServerRouter
 
+_SCORINGS = {"softmax": "softmax", "sigmoid": "sigmoid", "sqrtsoftplus": "sqrt_softplus"}
+
 
 def route_options(router: Any) -> dict[str, Any] | None:
     """Those with which `route` does all that this router does, if there are any."""
     kind = type(router)  # a subclass may route differently
     if kind not in (FusedTopKRouter, FusedTopKBiasRouter, GroupedTopKRouter):
         return None
-    if router.eplb_state is not None or router.scoring_func not in ("softmax", "sigmoid"):
+    if router.eplb_state is not None or router.scoring_func not in _SCORINGS:
         return None
-    options = {"scoring": router.scoring_func, "renormalize": bool(router.renormalize)}
+    options = {"scoring": _SCORINGS[router.scoring_func], "renormalize": bool(router.renormalize)}
     if kind is FusedTopKRouter:
         return options
     # This is 1 where the runner scales the layer's output instead.
@@ -43,13 +45,14 @@ def gate_router(runner: MoERunner, options: dict[str, Any]) -> Router | None:
     gate, moe = runner.gate, runner.moe_config
     if type(gate) not in (GateLinear, ReplicatedLinear):
         return None
-    if type(gate.quant_method) is not UnquantizedLinearMethod or gate.bias is not None:
+    if type(gate.quant_method) is not UnquantizedLinearMethod or gate.skip_bias_add:
         return None
     if (gate.weight.dtype, gate.weight.shape) != (moe.in_dtype, (moe.num_experts, moe.hidden_dim)):
         return None
     kinds = {moe.in_dtype: ServerRouter, torch.float32: Router}
     kind = kinds.get(getattr(gate, "out_dtype", None) or moe.in_dtype)
-    return kind(gate.weight.data, **options) if kind else None
+    bias = None if gate.bias is None else gate.bias.data
+    return kind(gate.weight.data, logit_bias=bias, **options) if kind else None
 
 
 def is_watched(router: Any) -> bool:

@@ -19,16 +19,20 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, FusedMoE
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEActivationFormat
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4Config
 from vllm.model_executor.layers.quantization.online.requantization import (
     skip_checkpoint_backend_selection,
 )
 
 from epmoe.errors import ConfigError
+from epmoe.formats import CHANNEL_FP8
 from epmoe.integrations.vllm.exchanges import config_of, group_exchange
+from epmoe.integrations.vllm.gpt_oss import take_over_gates
 from epmoe.integrations.vllm.limits import obstacle
 from epmoe.integrations.vllm.methods import method_in_place_of
 from epmoe.integrations.vllm.prepare_finalize import EpmoePrepareAndFinalize
 from epmoe.integrations.vllm.runner import take_over_runners
+from epmoe.integrations.vllm.weights import scheme_of, weight_only_fp8_method
 
 _BACKEND = "epmoe"
 _REPLACED = "allgather_reducescatter"
@@ -43,6 +47,7 @@ def install(switch: str) -> None:
     _supply_prepare_finalize()
     _supply_method(switch)
     take_over_runners()
+    take_over_gates()
 
 
 def _rename_backend(switch: str) -> None:
@@ -106,6 +111,10 @@ def _supply_prepare_finalize() -> None:
             vars(module)["maybe_make_prepare_finalize"] = make
 
 
+def _requantizes(quant_config: Any) -> bool:
+    return quant_config.online_quantization_config is not None
+
+
 def _supply_method(switch: str) -> None:
     original = RoutedExperts._get_quant_method
 
@@ -114,13 +123,18 @@ def _supply_method(switch: str) -> None:
     ) -> Any:
         if moe_config.is_lora_enabled:
             raise ConfigError("epmoe's vLLM plugin does not support LoRA")
+        scheme = scheme_of(layer)
+        reason = scheme.obstacle if scheme else None
         # To learn the kind of weights, vLLM need not have a kernel of its own for them.
-        likely = quant_config is None or isinstance(quant_config, Fp8Config)
-        with skip_checkpoint_backend_selection() if likely else contextlib.nullcontext():
-            stock = original(layer, prefix, quant_config, moe_config)
-        reason = obstacle(layer, stock)
+        likely = bool(scheme) or isinstance(quant_config, Fp8Config | Mxfp4Config | None)
         if reason is None:
-            return method_in_place_of(stock, layer)
+            with skip_checkpoint_backend_selection() if likely else contextlib.nullcontext():
+                if scheme and scheme.format is CHANNEL_FP8 and not _requantizes(quant_config):
+                    stock = weight_only_fp8_method(layer, scheme)
+                else:
+                    stock = original(layer, prefix, quant_config, moe_config)
+            if (reason := obstacle(layer, stock)) is None:
+                return method_in_place_of(stock, layer)
         if not _is_ours(moe_config):
             raise ConfigError(
                 f"{switch}=1, but epmoe's layer cannot serve {reason} ({prefix}): "

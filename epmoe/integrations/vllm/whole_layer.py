@@ -10,27 +10,21 @@ from epmoe.errors import ConfigError
 from epmoe.exchange import Exchange
 from epmoe.experts.problem import Weights
 from epmoe.integrations.repeats import merge_repeats, repeats_can_overflow
+from epmoe.integrations.vllm.activations import activation_of
 from epmoe.integrations.vllm.exchanges import config_of, group_exchange, solo_exchange
-from epmoe.integrations.vllm.limits import activation_of
 from epmoe.integrations.vllm.routing import gate_router, is_watched, real_tokens, route_options
 from epmoe.layer import Experts, MoELayer
 from epmoe.routing import route
 
-# In the order of `Weights`.
-_NAMES = "w13_weight w2_weight w13_bias w2_bias w13_weight_scale_inv w2_weight_scale_inv".split()
-
-
-def _weights(runner: MoERunner) -> Weights:
-    return Weights._make(getattr(runner.routed_experts, name, None) for name in _NAMES)
-
 
 def _addresses(runner: MoERunner) -> list[int]:
-    return [parameter.data_ptr() for parameter in runner.parameters()]
+    modules = [runner] if runner.gate is None else [runner, runner.gate]
+    return [parameter.data_ptr() for module in modules for parameter in module.parameters()]
 
 
-def _exchange(runner: MoERunner, weights: Weights) -> Exchange:
+def _exchange(runner: MoERunner, weights: Weights, quantize: str | None) -> Exchange:
     moe, device = runner.moe_config, weights.down.device
-    config = config_of(moe, moe.in_dtype, weights.format.quantize)
+    config = config_of(moe, moe.in_dtype, quantize)
     held = None
     if runner.expert_map is not None:
         slots = runner.expert_map.tolist()
@@ -49,7 +43,10 @@ class WholeLayer:
     """Not a module, or vLLM would find every weight twice, and EPLB would move it twice."""
 
     def __init__(self, runner: MoERunner) -> None:
-        moe, weights = runner.moe_config, _weights(runner)
+        moe, routed = runner.moe_config, runner.routed_experts
+        layout, activation = routed.quant_method.layout, activation_of(routed)
+        assert activation is not None
+        weights = layout.weights(routed)
         if moe.use_deferred_moe_finalize or runner._fse_fuse_gate:
             raise ConfigError(
                 f"{runner.layer_name} defers its experts' sum or fuses its shared expert's gate, "
@@ -58,14 +55,14 @@ class WholeLayer:
         self._runner, self._addresses = runner, _addresses(runner)
         self._router, self._gate, self._shared = runner.router, runner.gate, runner.shared_experts
         self._top_k = moe.experts_per_token
-        self._weights_on_input = runner.routed_experts.apply_router_weight_on_input
+        self._weights_on_input = routed.apply_router_weight_on_input
         self._options = route_options(runner.router)
         router = None
         if self._options is not None and not self._weights_on_input:
             router = gate_router(runner, self._options)
         self._has_gate = router is not None
-        experts = Experts(activation=activation_of(runner.routed_experts), **weights._asdict())
-        exchange = _exchange(runner, weights)
+        experts = Experts(activation=activation, **weights._asdict())
+        exchange = _exchange(runner, weights, layout.format.quantize)
         self.layer = MoELayer(exchange, router, experts, batch_invariant=envs.VLLM_BATCH_INVARIANT)
         self._alone = exchange.world_size == 1
         self._rounds = None if self._alone else 1  # which spares the ranks an agreement
@@ -111,7 +108,8 @@ class WholeLayer:
         if routes and self._has_gate:
             return self.layer.forward(x, active=active, rounds=self._rounds)
         if self._gate is not None:
-            logits, _ = self._gate(x)
+            logits = self._gate(x)
+            logits = logits[0] if isinstance(logits, tuple) else logits
         if routes and self._options:
             weights, ids = route(logits, self._top_k, **self._options)
         else:
