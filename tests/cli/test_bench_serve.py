@@ -6,7 +6,7 @@ import pytest
 from harness import NO_GPU
 
 from cli.test_bench_command import run_bench
-from epmoe.cli.bench.cells import standard_cells
+from epmoe.cli.bench.cells import gpt_oss_cells, standard_cells
 from epmoe.cli.bench.command import chosen_cells
 from epmoe.cli.bench.records import make_record
 from epmoe.cli.bench.schedule import Machine
@@ -19,6 +19,7 @@ from epmoe.cli.compose import load_model
 STANDARD = standard_cells(*map(load_model, ("default", "deepseek_v3", "qwen3_30b")))
 CELLS = [cell for cell in STANDARD if cell.stage == "serve"]
 SETUPS = plan.setups_for(CELLS, has_flashinfer=False)
+GPT_OSS = gpt_oss_cells(load_model("gpt_oss_20b"))
 HAS_VLLM = importlib.util.find_spec("vllm") is not None
 SETTINGS = BenchSettings(
     **dict.fromkeys(("stages", "tokens", "ranks", "mps", "output")),
@@ -47,6 +48,18 @@ def test_engines_start_together_as_far_as_memory_allows():
     ahead = plan.rehearsals(plan.waves(SETUPS, 138 * GIB), 138 * GIB)
     assert [setup.name for setup in ahead] == [f"{fp8[2]} rehearsal", f"{fp8[0]} rehearsal"]
     assert plan.rehearsals(plan.waves(SETUPS, 126 * GIB), 126 * GIB) == []
+
+
+def test_gpt_oss_races_both_back_ends_at_once_after_the_other_cells():
+    assert [(c.variant, c.tokens, c.target) for c in GPT_OSS] == [
+        ("mxfp4", tokens, 1.1) for tokens in (1, 8, 32)
+    ]
+    *others, last = plan.waves(plan.setups_for(GPT_OSS + CELLS, has_flashinfer=False), 78 * GIB)
+    assert others == plan.waves(SETUPS, 78 * GIB)
+    assert [s.name for s in last] == ["mxfp4 epmoe", "mxfp4 vllm humming", "mxfp4 vllm triton"]
+    assert {setup.layers for setup in last} == {24} and 13.5e9 < last[0].weight_bytes < 14e9
+    ours, *stock = (engine.engine_arguments(setup, 78 * GIB) for setup in last)
+    assert stock == [ours | {"moe_backend": name} for name in ("humming", "triton")]
 
 
 def test_both_sides_get_the_same_settings():
@@ -117,6 +130,7 @@ def test_an_engine_that_fails_is_reported_with_its_log_and_the_next_ones_start(t
     for cell, outcome in outcomes.items():
         assert set(outcome.problems) == {"epmoe", "vllm", *["vllm deep_gemm"] * cell.is_fp8}
         assert all("No module named 'vllm'" in text for text in outcome.problems.values())
+        assert outcome.problems["vllm"].startswith("absent")
         assert not outcome.timings
     output = capsys.readouterr().out
     assert f"The end of {tmp_path}/serve-fp8-epmoe.log" in output and "    Traceback" in output

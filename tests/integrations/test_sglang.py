@@ -13,6 +13,7 @@ from epmoe import ConfigError, InputError, PeerError
 from epmoe.integrations.sglang import register
 from integrations.servers import PATIENCE, STEPS, needs
 from integrations.servers import sglang_rank as sglang
+from integrations.servers.quantized import int4
 from integrations.servers.sglang_rank import FP8, ROOM, Weights, block_of, config_of, run_block
 
 on_four_ranks = on_ranks(4, transports=["host"], timeout=PATIENCE)
@@ -223,7 +224,13 @@ REFUSED = {
     "--moe-a2a-backend mooncake": ("qwen3_moe", {}, EXCHANGE | {"moe_a2a_backend": "mooncake"}),
     "--moe-runner-backend deep_gemm": ("qwen3_moe", {}, {"moe_runner_backend": "deep_gemm"}),
     "torch.float32": ("qwen3_moe", {}, {"dtype": "float32"}),
-    "swiglu_limit=10": ("deepseek_v3", {"swiglu_limit": 10}, {}),
+    "int4 weights .* group_size=128": (
+        "qwen3_moe", {"quantization_config": int4(group_size=128)}, {},
+    ),
+    "INT4 experts cut to 48 columns": (
+        "qwen3_moe", {"quantization_config": int4(), "moe_intermediate_size": 192}, {},
+    ),
+    "expert biases or interleaved rows on plain": ("gpt_oss", {"quantization_config": None}, {}),
     "weight_block_size=None": (
         "qwen3_moe", {"quantization_config": FP8 | {"weight_block_size": None}}, {},
     ),

@@ -1,6 +1,6 @@
 """Real vLLM engines with and without the plugin, all started side by side on one GPU.
 
-They need about 70 GB of its memory. They avoid any MPS daemon: its clients can keep each other off
+They need about 80 GB of its memory. They avoid any MPS daemon: its clients can keep each other off
 the SMs, and cannot safely be killed. Logs and reports stay in pytest's folder `vllm-engines`.
 """
 
@@ -28,6 +28,7 @@ SECONDS = int(os.environ.get("EPMOE_TEST_ENGINE_SECONDS", 400))
 TP = {"tensor_parallel_size": 2}
 EP = {"enable_expert_parallel": True}
 DP_EP = EP | {"data_parallel_size": 2, "all2all_backend": "allgather_reducescatter"}
+TRITON_KERNELS = {"moe_backend": "triton"}  # they come with vLLM, and compile quickly
 IN_STEP = {"async_scheduling": False}  # or Gloo finds a dead peer first, in the next step
 BALANCING = {"num_redundant_experts": 4, "window_size": 8, "step_interval": 16, "use_async": False}
 EPLB = {"enable_eplb": True, "eplb_config": BALANCING | {"communicator": "torch_gloo"}}
@@ -62,6 +63,9 @@ ENGINES = {
     "stock-glm-tp": Engine("glm", TP),
     "glm-one": Engine("glm", like="stock-glm", routing="vLLM's gate, epmoe's top-k"),
     "glm-eplb": Engine("glm", DP_EP | EPLB, like="stock-glm", routing="vLLM's gate and top-k"),
+    "stock-gpt_oss": Engine("gpt_oss", TRITON_KERNELS),
+    "stock-gpt_oss-tp": Engine("gpt_oss", TRITON_KERNELS | TP),
+    "gpt_oss-one": Engine("gpt_oss", like="stock-gpt_oss"),
 }
 OURS = [name for name, engine in ENGINES.items() if engine.like]
 SETTINGS = {

@@ -8,7 +8,7 @@ import os
 import pytest
 import torch
 
-from epmoe import ConfigError, PeerError, reference
+from epmoe import Activation, ConfigError, PeerError, reference
 from epmoe.integrations.vllm.report import layer_paths
 from integrations.servers import PATIENCE, ROOM, STEPS, needs
 from integrations.test_vllm import load_plugins, on_four_ranks
@@ -103,7 +103,7 @@ def test_routing(rank, setup):
             (grouped, as_grouped, OURS),
             (grouped | {"routed_scale_mode": RoutedScaleMode.OUTPUT}, as_grouped, OURS),
             (grouped | {"holds_gate": False}, as_grouped, OUR_TOP_K),
-            ({"gate": {"bias": True}}, {}, OUR_TOP_K),
+            ({"gate": {"bias": True}}, {}, OURS),
         ]:
             block = Block(**options)
             assert layer_paths(block.runner) == [path]
@@ -182,10 +182,21 @@ def test_padding_reaches_no_expert(rank, setup):
 def test_activations_biases_and_weights_on_the_input(rank):
     vllm, Block = load()
     clamped = dict(swiglu_limit=7.0, swiglu_alpha=1.702, swiglu_beta=1.0)
+    situ = {"activation": "situ", "activation_situ_beta": 0.5}
     with vllm.serving(rank) as config:
         for options, activation in [
             ({"activation": "gelu_tanh"}, "geglu"),
             ({"activation": "swigluoai_uninterleave", **clamped}, "clamped_swiglu"),
+            (
+                {"activation": "swigluoai_uninterleave", "swiglu_limit": 0.5, "swiglu_alpha": 2.0},
+                Activation("clamped_swiglu", alpha=2, beta=0, limit=0.5),
+            ),
+            ({"swiglu_limit": 0.5}, Activation("clamped_swiglu", alpha=1, beta=0, limit=0.5)),
+            (situ, Activation("situ", limit=0.5)),
+            (
+                situ | {"activation_situ_linear_beta": 2.0},
+                Activation("situ", limit=0.5, up_limit=2),
+            ),
             ({"has_bias": True}, "swiglu"),
         ]:
             block = Block(**options)
@@ -277,7 +288,7 @@ def test_what_the_layer_cannot_serve_is_named(rank):
     with vllm.serving(rank, **SETUPS["one"]) as config:
         for options, message in [
             ({"activation": "gelu"}, "the activation gelu"),
-            ({"swiglu_limit": 10.0}, "the activation silu with limit=10.0"),
+            ({"swiglu_alpha": 2.0}, "the activation silu with limit=None, alpha=2.0"),
             ({"intermediate_size": 12}, "the intermediate size 12"),
             ({"quant_config": Fp8Config(True)}, "weight_block_size=None"),
             ({"apply_router_weight_on_input": True}, "on_input with top_k=3"),

@@ -48,7 +48,9 @@ def bind(model: nn.Module, is_draft: bool) -> None:
     for block, layer in found:
         moe = _build(block, layer)
         method = layer.quant_method
-        if (kind := (moe.exchange, moe.experts.down.shape, method.layout, method.routes)) not in warm:
+        if (
+            kind := (moe.exchange, moe.experts.down.shape, method.layout, method.routes)
+        ) not in warm:
             warm.add(kind)
             _warm_up(moe, method)
         _log.info("epmoe runs layer %d: %s", layer.layer_id, _describe(moe, layer))

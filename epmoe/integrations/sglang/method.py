@@ -73,6 +73,9 @@ class EpmoeMethod(FusedMoEMethodBase):
         stock.create_weights(layer=layer, **options | {"intermediate_size_per_partition": size})
         for name in [name for name, _ in layer.named_parameters() if "g_idx" in name]:
             delattr(layer, name)  # they serve only actorder=group
+        for name in layout.names()[:2]:
+            if not hasattr(layer, name):  # the loaders would skip compressed-tensors' MXFP4
+                layer.register_parameter(name, layer._parameters.pop(name.removesuffix("_packed")))
         self._dtypes = {name: tensor.dtype for name, tensor in layer.named_parameters()}
 
     def create_moe_runner(self, layer: Any, moe_runner_config: Any) -> None:

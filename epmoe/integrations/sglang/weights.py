@@ -11,7 +11,7 @@ from epmoe.formats import BLOCK_FP8, CHANNEL_FP8, INT4, MXFP4, PLAIN
 from epmoe.integrations.layouts import Layout
 from epmoe.integrations.schemes import Scheme
 
-_INT4 = Layout(INT4, "weight_packed", transposed=True)
+_INT4 = Layout(INT4, transposed=True)
 # By the exact class of the method, or of its scheme: a subclass may add steps of its own.
 _LAYOUTS = {
     "UnquantizedFusedMoEMethod": Layout(PLAIN),
@@ -50,7 +50,8 @@ def layout_of(layer: Any, stock: Any, scheme: Scheme | None) -> Layout | None:
     if getattr(stock, "is_fp4_expert", False):  # DeepSeek-V4's, in a checkpoint that is FP8
         layout = replace(layout, format=MXFP4)
     if scheme:
-        layout = replace(layout, format=scheme.format)
+        values = "weight_packed" if scheme.format.packed > 1 else "weight"
+        layout = replace(layout, format=scheme.format, values=values)
     run = layer.moe_runner_config
     return replace(
         layout,

@@ -36,6 +36,11 @@ MODELS = {
         "rope_scaling": {"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 64},
     },
     "mixtral": {"architectures": ["MixtralForCausalLM"], "num_local_experts": EXPERTS},
+    "gpt_oss": {
+        "architectures": ["GptOssForCausalLM"], "num_local_experts": EXPERTS, "head_dim": 64,
+        "intermediate_size": 320, "swiglu_limit": 7.0, "sliding_window": 16,
+        "quantization_config": {"quant_method": "mxfp4"},
+    },
     "olmoe": {"architectures": ["OlmoeForCausalLM"], "num_experts": EXPERTS},
     "qwen3": {"architectures": ["Qwen3ForCausalLM"]},
 }  # fmt: skip
@@ -240,7 +245,7 @@ class Weights:
             options["scale"] = self.config["routed_scaling_factor"]
         return reference.route(logits, TOP_K, renormalize=self.config["norm_topk_prob"], **options)
 
-    def verify(self, out, x):
+    def verify(self, out, x, activation="swiglu"):
         weights, ids = self.route(x)
         shares = torch.zeros(len(x), EXPERTS + 1).double().scatter(1, ids.long(), weights.double())
         if self.family == "deepseek_v3":
@@ -251,7 +256,7 @@ class Weights:
         wanted = torch.zeros_like(x, dtype=torch.float64)
         for e in shares.any(0).nonzero()[:, 0]:
             scales = {"gate_up_scales": self.scales[0][e], "down_scales": self.scales[1][e]}
-            y = reference.expert(rows, self.gate_up[e], self.down[e], **scales)
+            y = reference.expert(rows, self.gate_up[e], self.down[e], activation, **scales)
             wanted += shares[:, e, None] * y
         assert out.shape == x.shape and out.dtype == x.dtype
         error = (out.double() - wanted).norm(dim=1) / wanted.norm(dim=1)

@@ -32,11 +32,15 @@ class SharedExpert(torch.nn.Module):
 
 
 class Block:
-    """`options` go to `FusedMoEFactory`. The weights are the same on every rank."""
+    """`options` go to `FusedMoEFactory`. The weights are the same on every rank.
+
+    `checkpoint` has other experts than `weights`. `before_loading` is called with the runner.
+    """
 
     def __init__(
-        self, dtype=torch.float32, *, fp8=False, shared=False, gate=None, holds_gate=True, **options
-    ):
+        self, dtype=torch.float32, *, fp8=False, shared=False, gate=None, holds_gate=True,
+        checkpoint=None, before_loading=lambda runner: None, **options,
+    ):  # fmt: skip
         self.dtype, self._random = dtype, torch.Generator().manual_seed(0)
         options = {"top_k": TOP_K, "intermediate_size": 384 if fp8 else 32} | options
         self.top_k, inner = options["top_k"], options["intermediate_size"]
@@ -63,12 +67,13 @@ class Block:
             gate=self.gate if holds_gate else None, prefix=f"layers.{next(_numbers)}.experts",
             **options,
         )  # fmt: skip
-        self.load()
+        before_loading(self.runner)
+        self.load(checkpoint)
 
     def draw(self, *shape):
         return (torch.randn(shape, generator=self._random) / shape[-1] ** 0.5).to(self.dtype)
 
-    def load(self):
+    def load(self, checkpoint=None):
         """From tensors with a checkpoint's names, and then through the loader's hooks."""
         tensors = []
         for suffix, ending in (("", "weight"), ("_scales", "weight_scale_inv")):
@@ -79,7 +84,7 @@ class Block:
                 )
                 names = (f"{e}.{name}_proj.{ending}" for name in ("gate", "up", "down"))
                 tensors += zip(names, parts, strict=True)
-        assert list(self.runner.load_weights(tensors))
+        assert list(self.runner.load_weights(checkpoint or tensors))
         routed = self.runner.routed_experts
         routed.quant_method.process_weights_after_loading(routed)
         finalize_model_weights(self.runner)

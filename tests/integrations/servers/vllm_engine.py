@@ -52,9 +52,11 @@ def start(job):
     from vllm import LLM, ModelRegistry
     from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
     from vllm.model_executor.models.glm4_moe import Glm4MoeForCausalLM
+    from vllm.model_executor.models.gpt_oss import GptOssForCausalLM
     from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
 
-    for model in (Glm4MoeForCausalLM, Qwen3MoeForCausalLM):  # or a further process inspects them
+    # Or a further process inspects them.
+    for model in (Glm4MoeForCausalLM, GptOssForCausalLM, Qwen3MoeForCausalLM):
         ModelRegistry.register_model(model.__name__, model)
     if not find_spec("cutlass"):  # which vLLM's fp32 gate needs, unless it uses torch's GEMM
         GateLinear._register_sm90_bf16x3_warmup = lambda gate: vars(gate).update(

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from epmoe.cli.bench.cells import DECODE_SEQUENCES, PREFILL_TOKENS
+from epmoe.cli.bench.cells import DECODE_SEQUENCES, GPT_OSS_SEQUENCES, PREFILL_TOKENS
 from epmoe.cli.bench.checking import require, require_close_rows
 from epmoe.cli.bench.contest import OURS
-from epmoe.cli.bench.serve import seeded
+from epmoe.cli.bench.serve import gpt_oss, seeded
 from epmoe.cli.bench.serve.plan import CACHE_BYTES_PER_LAYER, Setup
 
 PREFILLS_PER_TURN = 5
@@ -26,24 +26,30 @@ _RAMP = 3  # steps at either end of a run, while the engine's pipeline fills and
 _TOLERANCE, _FP8_TOLERANCE = 0.03, 0.1
 
 
+def config_json(setup: Setup) -> dict[str, Any]:
+    if setup.is_gpt_oss:
+        return gpt_oss.config_json(setup.model, setup.layers)
+    return seeded.config_json(setup.model, setup.layers, setup.fp8)
+
+
 def engine_arguments(setup: Setup, total_bytes: int) -> dict[str, Any]:
     """For `vllm.LLM`. The two sides differ in none of them."""
     kernels: dict[str, Any] = {"enable_jit_warmup": False, "enable_cutedsl_warmup": False}
     if setup.fp8:  # DeepGEMM would compile the attention's projections for minutes
         kernels["linear_backend_per_quant"] = {"fp8_block_w8a8": "cutlass"}
-    compilation: dict[str, Any] = {"cudagraph_capture_sizes": list(DECODE_SEQUENCES)}
+    sequences = GPT_OSS_SEQUENCES if setup.is_gpt_oss else DECODE_SEQUENCES
+    compilation: dict[str, Any] = {"cudagraph_capture_sizes": list(sequences)}
     if setup.is_rehearsal:  # what torch.compile caches is of no use to another model
         compilation |= {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
-    weights = seeded.weight_bytes(setup.model, setup.layers, setup.fp8)
     return {
         "load_format": "dummy",
         "skip_tokenizer_init": True,
         "max_model_len": PREFILL_TOKENS + 64,
         "max_num_batched_tokens": PREFILL_TOKENS,
-        "max_num_seqs": max(DECODE_SEQUENCES),
+        "max_num_seqs": max(sequences),
         "enable_prefix_caching": False,
         # vLLM cannot measure free memory while other engines start, so the cache has a fixed size.
-        "gpu_memory_utilization": min(weights / total_bytes, 1.0),
+        "gpu_memory_utilization": min(setup.weight_bytes / total_bytes, 1.0),
         "kv_cache_memory_bytes": setup.layers * CACHE_BYTES_PER_LAYER,
         "enable_extensible_kv_cache": False,
         "attention_backend": "FLASH_ATTN",
@@ -88,6 +94,11 @@ class Engine:
         self._setup, self._seed, self._folder, self._llm = setup, seed, folder, LLM
         self._names, self._draws = count(), Counter[int]()
         self._replace_dummy_weights()
+        if setup.is_gpt_oss:  # or vLLM imports itself once more, in a process that inspects it
+            from vllm.model_executor.models import ModelRegistry
+            from vllm.model_executor.models.gpt_oss import GptOssForCausalLM
+
+            ModelRegistry.register_model(GptOssForCausalLM.__name__, GptOssForCausalLM)
 
     def _replace_dummy_weights(self) -> None:
         from vllm.model_executor.model_loader import register_model_loader
@@ -95,9 +106,12 @@ class Engine:
         from vllm.utils.torch_utils import set_default_torch_dtype
 
         def fill(model: Any) -> None:
-            self._model = model
+            self._model, setup = model, self._setup
             with set_default_torch_dtype(torch.float32):
-                self._probe = seeded.fill(model, self._setup.model, self._setup.fp8, self._seed)
+                if setup.is_gpt_oss:
+                    self._probe = gpt_oss.fill(model, setup.model, self._seed)
+                else:
+                    self._probe = seeded.fill(model, setup.model, setup.fp8, self._seed)
 
         class SeededLoader(DummyModelLoader):
             def load_weights(self, model: Any, model_config: Any) -> None:
@@ -109,8 +123,7 @@ class Engine:
     def start(self) -> str:
         """Returns what serves the experts."""
         setup = self._setup
-        config = seeded.config_json(setup.model, setup.layers, setup.fp8)
-        (self._folder / "config.json").write_text(json.dumps(config))
+        (self._folder / "config.json").write_text(json.dumps(config_json(setup)))
         arguments = engine_arguments(setup, torch.cuda.get_device_properties(0).total_memory)
         self._server = self._llm(str(self._folder), **arguments)
         return self._plugin_path() if setup.side == OURS else self._stock_backend()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from epmoe.cli.bench.cells import Cell
 from epmoe.cli.bench.contest import OURS
-from epmoe.cli.bench.serve.seeded import LAYERS, weight_bytes
+from epmoe.cli.bench.serve import gpt_oss, seeded
 from epmoe.cli.settings import Model
 
 STOCK = "vllm"
@@ -15,17 +15,27 @@ _WORKING_BYTES = 4 << 30  # a CUDA context, activations and graphs
 
 @dataclass(frozen=True)
 class Setup:
-    """One engine. `backend` is vLLM's `moe_backend`."""
+    """One engine. `backend` is vLLM's `moe_backend`, and `variant` that of its cells."""
 
     model: Model = field(hash=False)
-    fp8: bool
+    variant: str | None
     side: str
     backend: str = "auto"
-    layers: int = LAYERS
+    is_rehearsal: bool = False
 
     @property
-    def is_rehearsal(self) -> bool:
-        return self.layers < LAYERS
+    def fp8(self) -> bool:
+        return self.variant == "fp8"
+
+    @property
+    def is_gpt_oss(self) -> bool:
+        return self.variant == "mxfp4"
+
+    @property
+    def layers(self) -> int:
+        if self.is_rehearsal:
+            return 1
+        return gpt_oss.LAYERS if self.is_gpt_oss else seeded.LAYERS
 
     @property
     def contender(self) -> str:
@@ -34,28 +44,36 @@ class Setup:
 
     @property
     def name(self) -> str:
-        return f"{'fp8' if self.fp8 else 'bf16'} {self.contender}{' rehearsal' * self.is_rehearsal}"
+        return f"{self.variant or 'bf16'} {self.contender}{' rehearsal' * self.is_rehearsal}"
+
+    @property
+    def weight_bytes(self) -> int:
+        if self.is_gpt_oss:
+            return gpt_oss.weight_bytes(self.model, self.layers)
+        return seeded.weight_bytes(self.model, self.layers, self.fp8)
 
     @property
     def memory(self) -> int:
-        cache = self.layers * CACHE_BYTES_PER_LAYER
-        return weight_bytes(self.model, self.layers, self.fp8) + cache + _WORKING_BYTES
+        return self.weight_bytes + self.layers * CACHE_BYTES_PER_LAYER + _WORKING_BYTES
 
 
 def setups_for(cells: Sequence[Cell], has_flashinfer: bool) -> list[Setup]:
     """epmoe's engine, and stock's with its own choice of back end and with each rival of it.
 
     On Hopper that choice is Triton, or in bf16 FlashInfer where it is installed. vLLM refuses
-    CUTLASS for these weights.
+    CUTLASS for these weights. In MXFP4 it is one of the two named, where "triton" is
+    triton_kernels.
     """
-    rivals = {
-        False: ["triton"] * has_flashinfer,
-        True: ["deep_gemm"] + ["flashinfer_cutlass"] * has_flashinfer,
+    backends = {
+        None: ["auto"] + ["triton"] * has_flashinfer,
+        "fp8": ["auto", "deep_gemm"] + ["flashinfer_cutlass"] * has_flashinfer,
+        "mxfp4": ["humming", "triton"],
     }
+    models = {cell.variant: cell.model for cell in cells}
     setups = []
-    for fp8 in sorted({cell.is_fp8 for cell in cells}):
-        setups.append(Setup(cells[0].model, fp8, OURS))
-        setups += [Setup(cells[0].model, fp8, STOCK, name) for name in ("auto", *rivals[fp8])]
+    for variant in filter(models.__contains__, backends):
+        setups.append(Setup(models[variant], variant, OURS))
+        setups += [Setup(models[variant], variant, STOCK, name) for name in backends[variant]]
     return setups
 
 
@@ -64,7 +82,7 @@ def waves(setups: Sequence[Setup], free_bytes: int) -> list[list[Setup]]:
     made: list[list[Setup]] = []
     for setup in setups:
         last = made[-1] if made else []
-        if last and last[0].fp8 == setup.fp8 and _memory([*last, setup]) <= free_bytes:
+        if last and last[0].variant == setup.variant and _memory([*last, setup]) <= free_bytes:
             last.append(setup)
         else:
             made.append([setup])
@@ -77,7 +95,7 @@ def rehearsals(planned: Sequence[Sequence[Setup]], free_bytes: int) -> list[Setu
     # DeepGEMM compiles longest, and its engine falls back on Triton's kernels too.
     waiting = sorted((s for wave in later for s in wave), key=lambda s: s.backend != "deep_gemm")
     chosen: list[Setup] = []
-    for setup in (replace(setup, layers=1) for setup in waiting):
+    for setup in (replace(setup, is_rehearsal=True) for setup in waiting):
         if _memory([*first, *chosen, setup]) <= free_bytes:
             chosen.append(setup)
     return chosen

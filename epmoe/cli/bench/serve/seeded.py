@@ -5,7 +5,7 @@ t + 1 by a wide margin. Greedy decoding then gives every engine the same tokens,
 same experts, and no two sequences ever meet on one token. The sampler does nothing special for it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +22,7 @@ from epmoe.cli.settings import Model
 LAYERS, VOCABULARY = 48, 151936
 _HEADS, _KV_HEADS, _HEAD_SIZE = 32, 4, 128
 _CODE_DEVIATION = 64.0  # of FP8 values; their largest is seven times as much
-_ATTENTION_GAIN = 0.1  # more would make a sequence's tokens alike, and their experts too
+ATTENTION_GAIN = 0.1  # more would make a sequence's tokens alike, and their experts too
 _LOGIT_DEVIATION = 0.125  # keeps the softmax flat, so that a log-probability follows its logit
 
 
@@ -79,45 +79,60 @@ class Probe:
 
     @classmethod
     def make(
-        cls, model: Model, gate: Tensor, experts: Weights, generator: torch.Generator
+        cls,
+        model: Model,
+        gate: Any,
+        run_expert: Callable[[int, Tensor], Tensor],
+        generator: torch.Generator,
     ) -> "Probe":
-        x = gate.new_empty(2 * PREFILL_TOKENS, model.hidden, dtype=torch.bfloat16)
+        """`gate` is vLLM's linear layer. `run_expert` takes an expert's number and fp32 rows."""
+        x = gate.weight.data.new_empty(2 * PREFILL_TOKENS, model.hidden, dtype=torch.bfloat16)
         x.normal_(generator=generator)
-        logits = F.linear(x.float(), gate.float())
+        bias = None if gate.bias is None else gate.bias.data.float()
+        logits = F.linear(x.float(), gate.weight.data.float(), bias)
         clear = clearly_routed(logits, model, None).nonzero()[:, 0]
         rows = clear[torch.arange(PREFILL_TOKENS, device=x.device) % len(clear)]
         weights, ids = reference.route(logits[rows], model.top_k, **model.route_options())
         x, expected = x[rows], logits.new_zeros(len(rows), model.hidden)
         for expert in range(model.num_experts):
             token, k = (ids == expert).nonzero().unbind(1)
-            gate_up, down = experts.of_expert(expert, torch.float32)
-            activated = reference.activate(F.linear(x[token].float(), gate_up), "swiglu")
-            expected[token] += F.linear(activated, down) * weights[token, k, None]
+            expected[token] += run_expert(expert, x[token].float()) * weights[token, k, None]
         return cls(x, expected)
+
+
+def fill_ends(served: Any, embedding: Any, seed: int) -> torch.Generator:
+    """The embedding, the output layer and the norms. Returns the generator for the rest."""
+    table = embedding.weight.data
+    generator = torch.Generator(table.device).manual_seed(seed)
+    table.normal_(generator=generator)
+    served.lm_head.weight.data.copy_(
+        table.roll(1, 0).mul_(_LOGIT_DEVIATION / table.shape[1] ** 0.5)
+    )
+    for name, weight in served.named_parameters():
+        if name.endswith("norm.weight"):
+            weight.data.fill_(1)
+    return generator
 
 
 @torch.no_grad()
 def fill(served: Any, model: Model, fp8: bool, seed: int) -> Probe:
     """Fill vLLM's model as a checkpoint would, before any back end rearranges its weights."""
-    embedding = served.model.embed_tokens.weight.data
-    generator = torch.Generator(embedding.device).manual_seed(seed)
-    embedding.normal_(generator=generator)
-    served.lm_head.weight.data.copy_(
-        embedding.roll(1, 0).mul_(_LOGIT_DEVIATION / model.hidden**0.5)
-    )
-    for name, weight in served.named_parameters():
-        if name.endswith("norm.weight"):
-            weight.data.fill_(1)
+    generator = fill_ends(served, served.model.embed_tokens, seed)
     for layer in reversed(served.model.layers):  # the probe is of the last one filled
-        _fill_linear(layer.self_attn.qkv_proj, 1, generator)
-        _fill_linear(layer.self_attn.o_proj, _ATTENTION_GAIN, generator)
-        _fill_linear(layer.mlp.gate, 1, generator)
+        fill_linear(layer.self_attn.qkv_proj, 1, generator)
+        fill_linear(layer.self_attn.o_proj, ATTENTION_GAIN, generator)
+        fill_linear(layer.mlp.gate, 1, generator)
         experts = Weights.random(model, model.num_experts, generator, fp8)
         _copy_experts(experts, dict(layer.mlp.experts.named_parameters()))
-    return Probe.make(model, layer.mlp.gate.weight.data, experts, generator)
+
+    def run(expert: int, x: Tensor) -> Tensor:
+        gate_up, down = experts.of_expert(expert, torch.float32)
+        return F.linear(reference.activate(F.linear(x, gate_up), "swiglu"), down)
+
+    return Probe.make(model, layer.mlp.gate, run, generator)
 
 
-def _fill_linear(linear: nn.Module, gain: float, generator: torch.Generator) -> None:
+def fill_linear(linear: nn.Module, gain: float, generator: torch.Generator) -> None:
     parameters = {name: parameter.data for name, parameter in linear.named_parameters()}
     weight = parameters["weight"]
     values = torch.empty_like(weight, dtype=torch.float32).normal_(generator=generator)

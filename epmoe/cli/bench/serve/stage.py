@@ -68,7 +68,7 @@ class Serving:
                 self._stop(rehearsals)
                 self._time(own)
                 self._stop(own)
-                if wave[-1] == [s for s in setups if s.fp8 == wave[0].fp8][-1]:
+                if wave[-1] == [s for s in setups if s.variant == wave[0].variant][-1]:
                     for cell in self._cells(own[0]):
                         self._deliver(cell, self._tallies[cell].outcome(), machine)
 
@@ -76,7 +76,7 @@ class Serving:
         say(f"[{time.monotonic() - self._began:4.0f} s] {text}")
 
     def _cells(self, engine: EngineProcess) -> list[Cell]:
-        return [cell for cell in self._tallies if cell.is_fp8 == engine.setup.fp8]
+        return [cell for cell in self._tallies if cell.variant == engine.setup.variant]
 
     def _deadline(self, timeouts: int) -> float:
         return time.monotonic() + timeouts * max(self._settings.timeout, 10)
@@ -133,10 +133,12 @@ class Serving:
             if method == "busy_times" and failure.lost:
                 every[cell].busy_problem = str(failure)
             else:
+                absent = method == "start" and engine.setup.side != OURS
+                problem = f"absent: it did not start, and {failure}" if absent else str(failure)
                 # The cells are timed in order, so those before this one are complete.
                 first = list(every).index(cell) if method == "wall_times" else 0
                 for own in list(every)[first:] if failure.lost else [cell]:
-                    every[own].problem = every[own].problem or str(failure)
+                    every[own].problem = every[own].problem or problem
             self._say(f"{engine.setup.name}: {failure}")
             if failure.lost:
                 engine.stop()

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 from epmoe.cli.bench.contest import OURS, Outcome
 from epmoe.cli.bench.serve.plan import STOCK, Setup
-from epmoe.cli.bench.serve.seeded import LAYERS
 from epmoe.cli.bench.timing import Timing
 
 _CONTROL_SHARE = 0.5  # rounding gives about a tenth of the control's difference
@@ -65,7 +64,8 @@ class Tally:
                 outcome.timings[setup.side], outcome.settings[setup.side] = timing, answers.start
             if setup.side == STOCK:
                 backends[answers.start] = timing.median
-        outcome.facts = {"layers": LAYERS, "backends_us": backends, **self._differences}
+        layers = max(setup.layers for setup in self.of)
+        outcome.facts = {"layers": layers, "backends_us": backends, **self._differences}
         if OURS in busy:
             outcome.facts["epmoe_busy_us"] = min(busy[OURS])
         if STOCK in busy:
