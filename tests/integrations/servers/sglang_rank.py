@@ -69,6 +69,7 @@ def config_of(family, **changes):
 def _do_without_a_gpu():
     """What SGLang, outside the experts, lacks on a plain CPU or does only there."""
     from sglang.srt.eplb import expert_distribution
+    from sglang.srt.layers import quantization
     from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
     from sglang.srt.model_executor import model_runner
     from sglang.srt.models import qwen2_moe
@@ -76,6 +77,7 @@ def _do_without_a_gpu():
     def add_gated(x, gate, shared, out):
         out += (x.float() @ gate.float()).sigmoid()[:, None] * shared
 
+    quantization.QUANTIZATION_METHODS["mxfp4"] = quantization.Mxfp4Config
     qwen2_moe.fused_gate_sigmoid_mul_add = add_gated
     expert_distribution.get_device = lambda: "cpu"
     TorchNativeAttnBackend.get_cuda_graph_seq_len_fill_value = lambda _: 1
@@ -113,6 +115,8 @@ def started(rank, config, switch="1", checkpoint=None, **options):
             options["load_format"] = "auto"
         else:
             Path(folder, "config.json").write_text(json.dumps(config))
+        if config["model_type"] == "gpt_oss":  # it insists, though only its block is run
+            options["attention_backend"] = "triton"
         options = OPTIONS | {"tp_size": rank.size, "load_format": "dummy"} | options
         arguments = scheduler.ServerArgs(model_path=folder, **options)
         place = context.SpawnRanks(world_rank=rank.index, gpu_id=0)
