@@ -58,6 +58,8 @@ def test_gpt_oss_races_both_back_ends_at_once_after_the_other_cells():
     assert others == plan.waves(SETUPS, 78 * GIB)
     assert [s.name for s in last] == ["mxfp4 epmoe", "mxfp4 vllm humming", "mxfp4 vllm triton"]
     assert {setup.layers for setup in last} == {24} and 13.5e9 < last[0].weight_bytes < 14e9
+    ahead = plan.rehearsals([last], 78 * GIB)
+    assert [setup.name for setup in ahead] == [f"{setup.name} rehearsal" for setup in last[1:]]
     ours, *stock = (engine.engine_arguments(setup, 78 * GIB) for setup in last)
     assert stock == [ours | {"moe_backend": name} for name in ("humming", "triton")]
 

@@ -90,8 +90,12 @@ def waves(setups: Sequence[Setup], free_bytes: int) -> list[list[Setup]]:
 
 
 def rehearsals(planned: Sequence[Sequence[Setup]], free_bytes: int) -> list[Setup]:
-    """Copies of later engines with one layer, which compile their kernels beside the first wave."""
+    """Copies of later engines with one layer, which compile their kernels beside the first wave.
+
+    So do copies of its own 4-bit back ends, while those engines are still in torch.compile.
+    """
     first, *later = planned
+    later.insert(0, [setup for setup in first if setup.is_gpt_oss and setup.side == STOCK])
     # DeepGEMM compiles longest, and its engine falls back on Triton's kernels too.
     waiting = sorted((s for wave in later for s in wave), key=lambda s: s.backend != "deep_gemm")
     chosen: list[Setup] = []
