@@ -18,6 +18,7 @@ SEVERAL_FORMATS = ("ffn_w4", "layer", "layer_link", "serve")  # whose variant na
 ONE_TOKEN_US = {None: 26, "fp8": 20}  # the most for a Qwen3-30B layer on one H200, by variant
 SERVER_TOKENS = 8192  # what a server sizes its exchange for
 DECODE_SEQUENCES, PREFILL_TOKENS = (1, 8, 32, 128), 4096  # the steps of `serve`
+GPT_OSS_SEQUENCES = 1, 8, 32  # those of gpt-oss in MXFP4
 FLOOR_MARGIN = 1.07  # a time within this many floors meets any target
 MEMORY_SHARE = 0.5  # the most working memory of a layer, over that of the fastest peer
 MEMORY_TOKENS = 4096  # from this batch on
@@ -119,6 +120,11 @@ def four_bit_cells(deepseek: Model, kimi: Model, gpt_oss: Model) -> list[Cell]:
         for model, variant in ((deepseek, "mxfp4"), (kimi, "int4"), (gpt_oss, "mxfp4"))
         for tokens in (8, 128, 4096)
     ]
+
+
+def gpt_oss_cells(gpt_oss: Model) -> list[Cell]:
+    """The cells of `serve` in MXFP4."""
+    return [Cell("serve", gpt_oss, tokens, 1, "mxfp4", 1.1) for tokens in GPT_OSS_SEQUENCES]
 
 
 def _serve_cells(

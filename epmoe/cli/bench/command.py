@@ -12,6 +12,7 @@ from epmoe.cli.bench.cells import (
     SEVERAL_FORMATS,
     Cell,
     four_bit_cells,
+    gpt_oss_cells,
     scaled_for_cpu,
     select,
     standard_cells,
@@ -43,6 +44,7 @@ def chosen_cells(settings: BenchSettings) -> list[Cell]:
             raise ConfigError(f"intermediate must be a multiple of 8, got {model.intermediate}")
     every = standard_cells(*map(compose.load_model, ("default", "deepseek_v3", "qwen3_30b")))
     every += four_bit_cells(*map(compose.load_model, ("deepseek_v3", "kimi_k2", "gpt_oss_120b")))
+    every += gpt_oss_cells(compose.load_model("gpt_oss_20b"))
     if kind := settings.weights:
         every = [
             c for c in every if c.stage not in SEVERAL_FORMATS or kind == (c.variant or "bf16")
