@@ -36,6 +36,11 @@ MODELS = {
         "rope_scaling": {"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 64},
     },
     "mixtral": {"architectures": ["MixtralForCausalLM"], "num_local_experts": EXPERTS},
+    "gpt_oss": {
+        "architectures": ["GptOssForCausalLM"], "num_local_experts": EXPERTS, "head_dim": 64,
+        "intermediate_size": 320, "swiglu_limit": 7.0, "sliding_window": 16,
+        "quantization_config": {"quant_method": "mxfp4"},
+    },
     "olmoe": {"architectures": ["OlmoeForCausalLM"], "num_experts": EXPERTS},
     "qwen3": {"architectures": ["Qwen3ForCausalLM"]},
 }  # fmt: skip
@@ -64,6 +69,7 @@ def config_of(family, **changes):
 def _do_without_a_gpu():
     """What SGLang, outside the experts, lacks on a plain CPU or does only there."""
     from sglang.srt.eplb import expert_distribution
+    from sglang.srt.layers import quantization
     from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
     from sglang.srt.model_executor import model_runner
     from sglang.srt.models import qwen2_moe
@@ -71,6 +77,7 @@ def _do_without_a_gpu():
     def add_gated(x, gate, shared, out):
         out += (x.float() @ gate.float()).sigmoid()[:, None] * shared
 
+    quantization.QUANTIZATION_METHODS["mxfp4"] = quantization.Mxfp4Config
     qwen2_moe.fused_gate_sigmoid_mul_add = add_gated
     expert_distribution.get_device = lambda: "cpu"
     TorchNativeAttnBackend.get_cuda_graph_seq_len_fill_value = lambda _: 1
@@ -108,6 +115,8 @@ def started(rank, config, switch="1", checkpoint=None, **options):
             options["load_format"] = "auto"
         else:
             Path(folder, "config.json").write_text(json.dumps(config))
+        if config["model_type"] == "gpt_oss":  # it insists, though only its block is run
+            options["attention_backend"] = "triton"
         options = OPTIONS | {"tp_size": rank.size, "load_format": "dummy"} | options
         arguments = scheduler.ServerArgs(model_path=folder, **options)
         place = context.SpawnRanks(world_rank=rank.index, gpu_id=0)
@@ -240,7 +249,7 @@ class Weights:
             options["scale"] = self.config["routed_scaling_factor"]
         return reference.route(logits, TOP_K, renormalize=self.config["norm_topk_prob"], **options)
 
-    def verify(self, out, x):
+    def verify(self, out, x, activation="swiglu"):
         weights, ids = self.route(x)
         shares = torch.zeros(len(x), EXPERTS + 1).double().scatter(1, ids.long(), weights.double())
         if self.family == "deepseek_v3":
@@ -251,7 +260,7 @@ class Weights:
         wanted = torch.zeros_like(x, dtype=torch.float64)
         for e in shares.any(0).nonzero()[:, 0]:
             scales = {"gate_up_scales": self.scales[0][e], "down_scales": self.scales[1][e]}
-            y = reference.expert(rows, self.gate_up[e], self.down[e], **scales)
+            y = reference.expert(rows, self.gate_up[e], self.down[e], activation, **scales)
             wanted += shares[:, e, None] * y
         assert out.shape == x.shape and out.dtype == x.dtype
         error = (out.double() - wanted).norm(dim=1) / wanted.norm(dim=1)
