@@ -76,6 +76,8 @@ def required(source, arch):
             + WAIT
             + [("has_landed", ACQUIRE), ("wait_for_dispatch", PDL_WAIT), ("leave", PDL_WAIT)]
         )
+    if kernel == "local_experts":
+        needs += [("sum_results", "red.release.gpu"), ("sum_results", "ld.acquire.gpu")]
     return needs + pdl
 
 

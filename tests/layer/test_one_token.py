@@ -9,6 +9,7 @@ import epmoe
 from epmoe import jit
 from epmoe.exchange import SoloExchange
 from epmoe.layer import ServerRouter
+from epmoe.layer.fused_sm90 import one_token
 from layer.test_fused import FP8, NEEDS_HOPPER, REDUCED, Form, launches
 from layer.test_layer import draw, make_config
 from layer.test_supplied_routing import DTYPES, routing
@@ -100,17 +101,20 @@ def test_a_token_of_nan_is_not_taken_for_values_that_are_yet_to_come(case):
 
 
 @pytest.mark.parametrize("ctas", [None, 300], ids=["resident", "more_ctas_than_fit"])
+@pytest.mark.parametrize("count", [1, 5])
 @pytest.mark.parametrize("case", ["qwen", "qwen_fp8"])
-def test_calls_follow_each_other_in_a_graph(case, ctas, monkeypatch):
+def test_calls_follow_each_other_in_a_graph(case, count, ctas, monkeypatch):
     config, model = build(case)
-    x = draw(config, DEVICE, 100, 1, config.hidden)
-    ids, weights = routing(config, 1, DEVICE)
+    x = draw(config, DEVICE, 100, count, config.hidden)
+    ids, weights = routing(config, count, DEVICE)
     with epmoe.Exchange(config, device=DEVICE) as exchange:
         staged = model.layer(exchange, fused=False)
         with monkeypatch.context() as patch:
             if ctas:
                 patch.setattr(jit, "sm_count", lambda device: ctas)
+                patch.setattr(one_token, "_PATIENCE", 0)  # CTAs compute the others' logits too
             fused = model.layer(exchange)
+            fused(x)
 
         def chain(layer):
             outputs = [x]
@@ -122,7 +126,7 @@ def test_calls_follow_each_other_in_a_graph(case, ctas, monkeypatch):
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             out = chain(fused)
         for seed in range(3):
-            x.copy_(draw(config, DEVICE, 101 + seed, 1, config.hidden))
+            x.copy_(draw(config, DEVICE, 101 + seed, count, config.hidden))
             expected = chain(staged)
             for _ in range(50):
                 out.fill_(torch.nan)

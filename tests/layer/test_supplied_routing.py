@@ -128,8 +128,8 @@ def test_no_dtype_costs_a_launch(rank):
         layer = without_router(Model(config, rank.device), exchange)
         for i, w in DTYPES:
             given = {"ids": ids.to(i), "weights": weights.to(w)}
-            # The experts and a sum; among several ranks, dispatch too.
-            assert launches(lambda given=given: layer(x, **given)) == 2 + (rank.size > 1)
+            # The experts; among several ranks, dispatch and combine too.
+            assert launches(lambda given=given: layer(x, **given)) == 1 + 2 * (rank.size > 1)
         exchange.check()
 
 

@@ -129,10 +129,10 @@ def test_every_batch_size_is_right_and_none_compiles(changes):
 
 @on_hopper
 @pytest.mark.parametrize(
-    ("changes", "count", "expected"), [({}, 8, 2), ({}, 64, 3), (FP8, 8, 3)], ids=str
+    ("changes", "count", "expected"), [({}, 8, 1), ({}, 64, 3), (FP8, 8, 2)], ids=str
 )
 def test_a_graph_replays_with_new_routing_in_few_launches(changes, count, expected):
-    """The experts and the sum; a sort of many pairs; the quantising of x."""
+    """The experts; a sort and a sum of many pairs; the quantising of x."""
     config, device = make_config(max_tokens=64, **changes), torch.device("cuda")
     model, x = Form(config, device), draw(config, device, 0, count, config.hidden)
     with epmoe.Exchange(config, device=device) as exchange:

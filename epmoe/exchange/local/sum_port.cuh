@@ -34,3 +34,42 @@ struct LocalCombine {
     if (on && (id < -1 || id >= exchange::EXPERTS)) bad_id->note(id, token, lane_id());
   }
 };
+
+// One warp's item of the sum: 512 bytes of one token. It loads the routing when it is made, so that
+// this can precede the wait for the rows.
+class SumItem {
+ public:
+  static constexpr u32 PER_TOKEN = LocalCombine::Sum::Part::PER_ROW;
+
+  DEVICE SumItem(const LocalPairs& pairs, const LocalCombine& call, u64 item)
+      : token(item / PER_TOKEN), segment(item % PER_TOKEN) {
+    const u32 pair = token * exchange::TOP_K + lane_id();
+    const bool holds_pair = token < call.tokens && lane_id() < exchange::TOP_K;
+    const LocalPairs::Choice choice = pairs.load(holds_pair ? pair : ~0u);
+    const u32 bits = holds_pair ? load_float_bits(call.weights, call.weight_type, pair) : 0;
+    id = pairs.id(choice), on = choice.on, served = pairs.local_expert(choice) >= 0;
+    row = served && call.pair_rows ? call.pair_rows[pair] : pair;
+    lanes = __ballot_sync(ALL_LANES, served);
+    token_is_on = __any_sync(ALL_LANES, on);
+    weight = float_of_bits(bits, call.weight_type);
+  }
+
+  // False for an item past the last token.
+  DEVICE bool sum(const LocalCombine& call) const {
+    if (token >= call.tokens) return false;
+    LocalCombine::Sum sum;
+    const auto row_of = [&](int k) {
+      return call.y + u64(__shfl_sync(ALL_LANES, row, k)) * exchange::VALUE_VECTORS;
+    };
+    sum.add_rows<true, 8>(lanes, row_of, weight, segment);
+    call.finish(sum, token_is_on, token, segment);
+    if (segment == 0) call.account(id, on, served, token);
+    return true;
+  }
+
+ private:
+  i64 id;
+  u32 token, segment, row, lanes;
+  float weight;
+  bool on, served, token_is_on;
+};

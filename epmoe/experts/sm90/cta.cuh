@@ -41,14 +41,15 @@ template <class G> DEVICE void prefetch_channels(const Params& p, const Tile& ti
   if (CHANNEL_SCALED) prefetch_l2(scales_of<G>(p) + at);
 }
 
-DEVICE void consume(SharedStorage& s, const Params& p, u32 warpgroup) {
+// Returns how many tiles this CTA had.
+DEVICE u32 consume(SharedStorage& s, const Params& p, u32 warpgroup) {
   PipelineState pipe(nth_tile(s, 0));
   pipe.atom_size = warp_uniform(pipe.atom_size), pipe.stages = warp_uniform(pipe.stages);
   Consumer consumer(s, warpgroup);
   for (u32 n = 0, lists = 0;; ++n) {
     const Tile ahead = nth_tile(s, n);
     const u32 rows = warp_uniform(ahead.rows), k_blocks = warp_uniform(ahead.k_end - ahead.k_begin);
-    if (!rows) return;
+    if (!rows) return n;
     ahead.in_gemm2 ? prefetch_channels<Gemm2>(p, ahead) : prefetch_channels<Gemm1>(p, ahead);
     consumer.mainloop(s, pipe, rows, k_blocks, GATHERED && !warp_uniform(ahead.in_gemm2));
     const Tile tile = s.tiles[n % QUEUE];  // read again, so that the main loop holds no copy
@@ -100,13 +101,14 @@ DEVICE void load_all_rows(SharedStorage& s, const TensorMaps& maps, const Params
 }
 
 // `produce_rows(warp)` brings every tile's rows: on GATHER_WARPS warps with GATHERED, else on one.
-template <class Counts, class ProduceRows>
+// The consumers end with `finish(tiles)`.
+template <class Counts, class ProduceRows, class Finish>
 DEVICE void run_cta(SharedStorage& s, const TensorMaps& maps, const Params& p, Counts counts,
-                    u32 first_index, ProduceRows produce_rows) {
+                    u32 first_index, ProduceRows produce_rows, Finish finish) {
   const u32 warp = warp_uniform(threadIdx.x / 32), role = warp - 4 * CONSUMERS;
   if (warp < 4 * CONSUMERS) {
     if constexpr (Consumer::NEEDS_SETMAXNREG) setmaxnreg_inc<Consumer::REGISTERS>();
-    consume(s, p, warp / 4);
+    finish(consume(s, p, warp / 4));
   } else {
     if constexpr (Consumer::NEEDS_SETMAXNREG) setmaxnreg_dec<Consumer::PRODUCER_REGISTERS>();
     if (role == SCHEDULER_WARP && cta_rank() == 0) {

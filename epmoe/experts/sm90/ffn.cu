@@ -11,5 +11,6 @@ extern "C" __global__ void __launch_bounds__(CTA_THREADS, 1)
   const auto counts = [&](u32 expert) -> int {
     return p.counts ? p.counts[expert] : p.capacity / p.experts;
   };
-  run_cta(s, maps, p, counts, claim_tile_index(p), [&](u32) { load_all_rows(s, maps, p); });
+  const auto rows = [&](u32) { load_all_rows(s, maps, p); };
+  run_cta(s, maps, p, counts, claim_tile_index(p), rows, [](u32) {});
 }

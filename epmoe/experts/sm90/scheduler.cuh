@@ -29,7 +29,7 @@ struct alignas(16) Tile {
   u32 m_block;        // among those of all experts
   u32 n_block;
   u32 k_begin, k_end;  // K blocks
-  u16 rows;            // 0 once the tiles have run out
+  u16 rows;            // 0 once the tiles have run out; `m_block` is then their number
   u16 expert;
   u8 max_boxes;  // the most TMA boxes of rows in any tile of this launch, which sizes a stage
   u8 stages;     // how many stages of that size fit
@@ -59,7 +59,8 @@ template <class Counts> class TileScheduler {
 
   DEVICE Tile tile(u32 index, u32 lead) {
     constexpr u32 FIRST = Gemm1::TILES_PER_M_BLOCK, SECOND = Gemm2::TILES_PER_M_BLOCK;
-    if (index >= all_m_blocks * (FIRST + SECOND)) return {};
+    const u32 all_tiles = all_m_blocks * (FIRST + SECOND);
+    if (index >= all_tiles) return {.m_block = all_tiles};
     lead = min(lead, all_m_blocks);
     bool second = index >= lead * FIRST;
     if (second) {

@@ -1,8 +1,9 @@
 // Both GEMMs of a world of one. They gather their rows straight from x, and store each result as
-// the row of its pair, for the combine that follows to sum.
+// the row of its pair. With few pairs this kernel then sums them too; otherwise a combine follows.
 //
-// Its constants are those of experts/sm90/constants.cuh. cta.cuh has its warp roles and barriers.
-#include "exchange/local/port.cuh"
+// Its constants are those of experts/sm90/constants.cuh and of the port. cta.cuh has its warp roles
+// and barriers.
+#include "exchange/local/sum_port.cuh"
 #include "experts/sm90/cta.cuh"
 #include "gather.cuh"
 
@@ -19,6 +20,7 @@ struct LocalRows {
   const int* offsets;
   const int* slots;
   Value* results;
+  u32* progress;  // finished tiles, then CTAs that have seen all of them; a launch leaves both zero
 };
 
 // As inbox.cuh's `Inbox`, with one source.
@@ -89,10 +91,31 @@ DEVICE void sort_pairs(SharedStorage& s, const Params& p, const LocalPairs& pair
   }
 }
 
+// By the consumers, once their CTA has stored its `own` tiles and has been refused another. So all
+// tiles are claimed, and the wait ends however few CTAs are resident.
+DEVICE void sum_results(const SharedStorage& s, const LocalPairs& pairs, const LocalCombine& call,
+                        u32* progress, u32 own) {
+  const u32 all = s.tiles[own % QUEUE].m_block, step = 4 * CONSUMERS * gridDim.x;
+  u32 index = warp_id() * gridDim.x + blockIdx.x;
+  first_warpgroups_sync<CONSUMERS>();
+  // The last warp is the least likely to have an item, whose loads would delay it.
+  const bool leads = threadIdx.x == 128 * CONSUMERS - 1;
+  if (leads) red_release_gpu_add(progress, own);
+  SumItem item(pairs, call, index);
+  if (leads) spin_until([&] { return ld_acquire_gpu(progress) == all; });
+  __syncwarp();
+  first_warpgroups_sync<CONSUMERS>();
+  if (leads && atomicInc(progress + 1, gridDim.x - 1) == gridDim.x - 1) *progress = 0;
+  __syncwarp();
+  while (item.sum(call) && (index += step) < call.tokens * SumItem::PER_TOKEN)
+    item = {pairs, call, index};
+}
+
 extern "C" __global__ void __launch_bounds__(CTA_THREADS, 1)
     local_experts(const __grid_constant__ TensorMaps maps, const __grid_constant__ Params p,
                   const __grid_constant__ LocalPairs pairs,
-                  const __grid_constant__ LocalRows rows) {
+                  const __grid_constant__ LocalRows rows,
+                  const __grid_constant__ LocalCombine call) {
   const bool sorts = LocalInbox::CACHED && !rows.offsets;
   // With many pairs, the first experts are likely to get some.
   if (threadIdx.x == CTA_THREADS - 1 && !sorts) prefetch_first_weights(p);
@@ -113,5 +136,8 @@ extern "C" __global__ void __launch_bounds__(CTA_THREADS, 1)
       s.runs[i].x = inbox.read_count(i);
   }
   __syncthreads();
-  run_cta(s, maps, p, inbox, first_index, [&](u32 warp) { gather(s, maps, p, inbox, warp); });
+  const auto gather_rows = [&](u32 warp) { gather(s, maps, p, inbox, warp); };
+  run_cta(s, maps, p, inbox, first_index, gather_rows, [&](u32 own) {
+    if (sorts) sum_results(s, pairs, call, rows.progress, own);
+  });
 }

@@ -1,4 +1,4 @@
-"""A round in a world of one: `local.cu` and a sum, or `one_token.cu`. It needs no window."""
+"""A round in a world of one: `one_token.cu`, or `local.cu` and perhaps a sum, with no window."""
 
 import functools
 import itertools
@@ -9,9 +9,15 @@ import torch
 from torch import Tensor
 
 from epmoe import jit
-from epmoe.config import scales_per_row
+from epmoe.config import MoEConfig, scales_per_row
 from epmoe.exchange import Exchange
-from epmoe.exchange.port import LocalPairs, Routing, begin_local_round, local_port
+from epmoe.exchange.port import (
+    LOCAL_STRUCTS,
+    Routing,
+    begin_local_round,
+    local_constants,
+    local_port,
+)
 from epmoe.experts.sm90.launch import STRUCTS, GroupedGemms, aligned, counter_words
 from epmoe.experts.sm90.shapes import CACHED_RUNS, SMALL, SORTED_PAIRS, Shape
 from epmoe.formats import CHANNEL_FP8, MXFP4
@@ -29,9 +35,9 @@ _PATH = Path(__file__).with_suffix(".cu")
 _Rows = jit.declared_struct(_PATH, "LocalRows")
 
 
-def _source(shape: Shape, top_k: int, experts: int) -> jit.KernelSource:
-    constants = shape.constants() | {"TOP_K": top_k, "LOCAL_EXPERTS": experts}
-    return jit.KernelSource(_PATH, "local_experts", constants, (*STRUCTS, LocalPairs, _Rows))
+def _source(config: MoEConfig, shape: Shape, experts: int) -> jit.KernelSource:
+    constants = local_constants(config) | shape.constants() | {"LOCAL_EXPERTS": experts}
+    return jit.KernelSource(_PATH, "local_experts", constants, (*STRUCTS, *LOCAL_STRUCTS, _Rows))
 
 
 def example_sources(arch: str) -> list[jit.KernelSource]:
@@ -39,20 +45,23 @@ def example_sources(arch: str) -> list[jit.KernelSource]:
         return []
     shape = Shape(torch.bfloat16, 2048, 768)
     split = Shape(torch.float16, 264, 8, splits=(2, 1), tiling=SMALL)
-    return [
-        _source(gathering(shape, 1, 1), 8, 128),
-        _source(gathering(shape, 512, 1), 8, 128),
-        _source(gathering(shape._replace(format=CHANNEL_FP8.for_rows("fp8")), 1, 1), 8, 128),
-        _source(gathering(shape._replace(format=MXFP4), 1, 1), 8, 128),
-        _source(gathering(split, 1, 1), 3, 500),
+    config = MoEConfig(num_experts=128, top_k=8, hidden=2048, max_tokens=1, dtype=shape.dtype)
+    odd = MoEConfig(num_experts=500, top_k=3, hidden=264, max_tokens=1, dtype=split.dtype)
+    variants = [
+        (config, shape, 1),
+        (config, shape, 512),
+        (config, shape._replace(format=CHANNEL_FP8.for_rows("fp8")), 1),
+        (config, shape._replace(format=MXFP4), 1),
+        (odd, split, 1),
     ]
+    return [_source(c, gathering(s, rows, 1), c.num_experts) for c, s, rows in variants]
 
 
 @functools.cache
 def _kernels(
-    shapes: tuple[Shape, ...], top_k: int, experts: int, device: torch.device
+    config: MoEConfig, shapes: tuple[Shape, ...], experts: int, device: torch.device
 ) -> dict[Shape, jit.Kernel]:
-    kernels = jit.load_kernels([_source(shape, top_k, experts) for shape in shapes], device)
+    kernels = jit.load_kernels([_source(config, shape, experts) for shape in shapes], device)
     return dict(zip(shapes, kernels, strict=True))
 
 
@@ -71,10 +80,10 @@ class LocalRound(FusedRound):
 
         self._count, self._most_tokens = count, token_ranges(shape_for, 1, config.max_tokens)
         words = [counter_words(s, count, t * config.top_k) for s, t in self._most_tokens.items()]
-        self._counters = self._zeros(max(words))
+        self._counters, self._progress = self._zeros(max(words)), self._zeros(2)
         self._token_state = first_state(config, experts._weights.sizes[2], self._device)
         # All that any batch needs is compiled now, and never while serving.
-        _kernels(tuple(self._most_tokens), config.top_k, count, self._device)
+        _kernels(config, tuple(self._most_tokens), count, self._device)
         Grouping.load(count, self._device)
         local_port(exchange)
 
@@ -98,7 +107,7 @@ class LocalRound(FusedRound):
             return self._lay_out(0, 0, 0, *x_in_fp8)
         shape = next(shape for shape, most in self._most_tokens.items() if tokens <= most)
         if shape not in self._launches:
-            kernels = _kernels(tuple(self._most_tokens), config.top_k, self._count, self._device)
+            kernels = _kernels(config, tuple(self._most_tokens), self._count, self._device)
             self._launches[shape] = GroupedGemms(kernels[shape], shape, experts._weights)
         self._gemms, self._prepared_for = self._launches[shape], ()
         self._groups = count > SORTED_PAIRS or self._count > CACHED_RUNS
@@ -153,13 +162,16 @@ class LocalRound(FusedRound):
         if scratch != self._prepared_for:
             self._gemms.use_memory(pairs.count, self._counters.data_ptr(), scratch)
             self._prepared_for, rows.results = scratch, scratch + results
+            rows.progress = self._progress.data_ptr()
             if not self._groups:
                 rows.offsets = None
-        self.fused_experts(pairs, stream)
-        port.sum(scratch + results, 0, stream)
+        call.y, call.pair_rows = scratch + results, None
+        self.fused_experts(pairs, call, stream)
+        if self._groups:
+            port.sum(scratch + results, 0, stream)
 
     @labelled
-    def fused_experts(self, pairs: Struct, stream: int) -> None:
+    def fused_experts(self, pairs: Struct, call: Struct, stream: int) -> None:
         launch = self._gemms.launch
-        launch.args.pairs = pairs
+        launch.args.pairs, launch.args.call = pairs, call
         launch(stream)

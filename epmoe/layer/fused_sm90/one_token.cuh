@@ -60,6 +60,7 @@ struct SharedStorage {
   u8 weights[STAGES][MATH_WARPS][2][GROUP_BYTES];
   uint4 results[TOP_K][CTA_VECTORS];
   alignas(16) selection::Logit logits[logits::EXPERTS];
+  float own_logits[MATH_WARPS];
   MBarrier full[MATH_WARPS][STAGES];
   MBarrier listed;  // `chunks` is complete
   float operand_scales[!SCALED ? 1 : ATOMS<Gemm1> + TOP_K * ATOMS<Gemm2> + K_ATOMS];

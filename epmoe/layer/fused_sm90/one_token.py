@@ -22,6 +22,7 @@ _Maps = jit.declared_struct(_PATH.with_suffix(".cuh"), "WeightMaps")
 _Params = jit.declared_struct(_PATH.with_suffix(".cuh"), "OneToken", {"RouterParams": RouterParams})
 _NO_ROUTER = RouterParams()
 _THREADS = 9 * 32
+_PATIENCE = 24  # polls of the logits, some 15 us
 _TILING = SMALL._replace(block_m=16, consumers=2, k_atoms=2, max_stages=4)
 
 
@@ -57,6 +58,7 @@ def tiled_for_one_token(staged: Shape, config: MoEConfig) -> Shape | None:
 
 def _source(config: MoEConfig, shape: Shape, ctas: int, rule: jit.Constants) -> jit.KernelSource:
     constants = local_constants(config) | shape.constants() | rule | {"CTAS": ctas}
+    constants["PATIENCE"] = _PATIENCE
     constants["SMEM_BYTES"] = _smem_bytes(config, shape, shape.tiling.max_stages)
     return jit.KernelSource(_PATH, "one_token", constants, (_Maps, _Params, *LOCAL_STRUCTS))
 

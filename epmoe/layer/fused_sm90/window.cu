@@ -33,6 +33,7 @@ extern "C" __global__ void __launch_bounds__(CTA_THREADS, 1)
   const bool arrived = inbox.port.wait_for_dispatch(beside_waves);
   const u32 first_index = arrived ? claim_tile_index(p) : NO_TILE;
   inbox.cache_runs();
-  run_cta(s, maps, p, inbox, first_index, [&](u32 warp) { gather(s, maps, p, inbox, warp); });
+  const auto rows = [&](u32 warp) { gather(s, maps, p, inbox, warp); };
+  run_cta(s, maps, p, inbox, first_index, rows, [](u32) {});
   inbox.port.leave();
 }
