@@ -15,6 +15,7 @@ MAX_RANKS = 8  # on a window transport
 MAX_TOKENS = 1 << 20
 MAX_HIDDEN = 1 << 17
 MAX_SHARED_EXPERTS = 8
+MAX_SPARE_SLOTS = 1 << 20
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 FP8 = torch.float8_e4m3fn
 QUANTIZED_DTYPES = {"fp8": FP8, "int8": torch.int8}
@@ -35,6 +36,7 @@ class MoEConfig:
     shared_ranks: int = 0
     quantize: str | None = None
     placement: Sequence[Sequence[int]] | None = None
+    spare_slots: int = 0
 
     def __post_init__(self) -> None:
         for name, low, high in (
@@ -44,6 +46,7 @@ class MoEConfig:
             ("max_tokens", 1, MAX_TOKENS),
             ("shared_experts", 0, MAX_SHARED_EXPERTS),
             ("shared_ranks", 0, MAX_EXPERTS),
+            ("spare_slots", 0, MAX_SPARE_SLOTS),
         ):
             object.__setattr__(self, name, whole_number(name, getattr(self, name), low, high))
         if self.top_k > self.num_experts:

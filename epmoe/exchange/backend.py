@@ -11,6 +11,7 @@ from torch import Tensor
 from epmoe.config import MoEConfig, payload_dtype, scales_per_row
 from epmoe.exchange.faults import Fault
 from epmoe.exchange.stamp import NO_STAMP
+from epmoe.exchange.table import Encoder, Table
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,9 @@ class Backend(ABC):
     """
 
     rank_buffers: RankBuffers
+    encode: Encoder  # for the tables that it reads
+    default_table: Table  # of the config's placement
+    table: Table  # of the next or the latest dispatch
     # What the next combine tells the peers of the layer that it serves: see stamp.py.
     stamp = NO_STAMP
     router: Tensor | None = None
@@ -135,6 +139,10 @@ class Backend(ABC):
     @abstractmethod
     def fail(self, faults: Mapping[int, Fault]) -> NoReturn:
         """Raise a PeerError, now and from every later call."""
+
+    @abstractmethod
+    def abandon(self) -> None:
+        """This rank cannot go on: fail its later calls and replays, and tell the peers."""
 
     @abstractmethod
     def raise_if_failed(self) -> None:

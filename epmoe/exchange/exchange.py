@@ -20,6 +20,7 @@ from epmoe.exchange.local.port import LocalPort
 from epmoe.exchange.options import DEFAULT_TIMEOUT, checked_timeout, resolve_device
 from epmoe.exchange.results import Dispatched, Pending
 from epmoe.exchange.rounds import RoundAgreement, open_agreement
+from epmoe.exchange.table import Table
 from epmoe.exchange.transports import TRANSPORTS, choose_transport, open_backend, require_agreement
 from epmoe.exchange.turn import Turn
 from epmoe.exchange.window.team import Team
@@ -65,7 +66,8 @@ class Exchange:
         self._agreement: RoundAgreement | None = None
         self._layers = 0
         self._need = 0  # the rounds to post when the next round is sent
-        self._expert_buffers: ExpertBuffers | None = None
+        self._lent: tuple[Table, int] | None = None  # for the next dispatch, with this rank's slots
+        self._expert_buffers: dict[int, ExpertBuffers] = {}  # by the number of slots
         self._round: _Round | None = None
         self._dispatcher = 0  # the thread that `_round` was given to
         self._half_done: str | None = None  # why no other call may start
@@ -113,7 +115,7 @@ class Exchange:
 
     @property
     def local_experts(self) -> list[int]:
-        """This rank's experts, in the order of `expert_token_nums`."""
+        """This rank's experts by the config's placement, in the order of `expert_token_nums`."""
         return list(self._local_experts)
 
     @property
@@ -255,7 +257,8 @@ class Exchange:
     def _close(self, by_exception: bool) -> None:
         self._turn.wait()  # a call of another thread may be using the window
         backend, agreement, self._open, self._closed = self._open, self._agreement, None, True
-        self._expert_buffers = self._round = self._agreement = self._port = None
+        self._round = self._agreement = self._port = None
+        self._expert_buffers = {}
         self._turn.lock.release()
         try:
             if backend is not None:
@@ -300,17 +303,17 @@ class Exchange:
         self._agreement.post(self._need)
         self._need = 0
 
-    def _buffers(self, layout: str) -> ExpertBuffers | None:
+    def _buffers(self, layout: str, slots: int) -> ExpertBuffers | None:
         if layout == "rank":
             return None
         if layout != "expert":
             raise InputError(f"layout must be 'expert' or 'rank', got {layout!r}")
-        if self._expert_buffers is None:  # on first use: the rank layout is spared gigabytes
+        if slots not in self._expert_buffers:  # on first use: the rank layout is spared gigabytes
             with torch.inference_mode(False):
-                self._expert_buffers = ExpertBuffers.allocate(
-                    self.config, self.world_size, len(self._local_experts), self.device
+                self._expert_buffers[slots] = ExpertBuffers.allocate(
+                    self.config, self.world_size, slots, self.device
                 )
-        return self._expert_buffers
+        return self._expert_buffers[slots]
 
     def _dispatch(
         self,
@@ -323,7 +326,9 @@ class Exchange:
         layout: str,
     ) -> _Round:
         """Check the arguments, `send` them and describe the result."""
-        config, device = self.config, self.device
+        config, device, backend = self.config, self.device, self._open or self._backend
+        table, slots = self._lent or (backend.default_table, len(self._local_experts))
+        self._lent = None
         tokens = check_tensor("x", x, "T, H")[0]
         if tokens > config.max_tokens:
             raise InputError(f"x has {tokens} tokens, above max_tokens={config.max_tokens}")
@@ -345,9 +350,10 @@ class Exchange:
             per_pair = isinstance(active, Tensor) and active.dim() > 1
             axes, shape = ("T, K", pairs) if per_pair else ("T", (tokens,))
             active = dense_input("active", active, axes, shape, (torch.bool,), device)
-        buffers = self._buffers(layout)
+        buffers = self._buffers(layout, slots)
 
         self._drop_round()
+        backend.table = table
         send(x, ids, weights, active, scales, buffers)
         self._dispatcher = threading.get_ident()
         if self._need:

@@ -3,7 +3,8 @@
 Its kernels see cuda/port.cuh among several ranks, and local/port.cuh in a world of one.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from epmoe import jit
 from epmoe.config import MoEConfig
 from epmoe.errors import InputError
+from epmoe.exchange.courier import Courier, Parcel, between_rounds
 from epmoe.exchange.cuda import CudaBackend
 from epmoe.exchange.cuda.plan import CommContext, Routing, window_constants
 from epmoe.exchange.cuda.port import ExpertPort
@@ -18,7 +20,9 @@ from epmoe.exchange.exchange import Exchange
 from epmoe.exchange.local.cpu import CpuPort
 from epmoe.exchange.local.cuda import LOCAL_STRUCTS, CudaPort, LocalPairs, local_constants
 from epmoe.exchange.local.port import LocalPort
-from epmoe.exchange.stamp import AGREEING, LAST, LATER, ROUND, layer_bits
+from epmoe.exchange.stamp import AGREEING, LAST, LATER, ROUND, clashes, layer_bits, with_router
+from epmoe.exchange.table import Table, for_one_rank
+from epmoe.placement import ExpertMap
 
 __all__ = [
     "LOCAL_STRUCTS",
@@ -30,6 +34,12 @@ __all__ = [
     "LocalPairs",
     "LocalPort",
     "Routing",
+    "Courier",
+    "Parcel",
+    "Table",
+    "between_rounds",
+    "clashes",
+    "with_router",
 ]
 
 _ABANDONED = "an exception ended a layer in mid-round: close this exchange"
@@ -39,6 +49,18 @@ def new_layer_number(exchange: Exchange) -> int:
     """For `serve_rounds`."""
     exchange._layers += 1
     return layer_bits(exchange._layers)
+
+
+def new_table(exchange: Exchange, placed: ExpertMap, room: Sequence[int], load: Tensor) -> Table:
+    """For a layer, whose rounds then count into `load`."""
+    alone = functools.partial(for_one_rank, exchange.config.num_experts)
+    encode = alone if exchange.world_size == 1 else exchange._backend.encode
+    return Table(encode, placed, room, exchange.device, load)
+
+
+def lend_table(exchange: Exchange, table: Table, slots: int) -> None:
+    """For the dispatch that comes next, whose results are then sized for so many experts."""
+    exchange._lent = table, slots
 
 
 def serve_rounds(
@@ -67,6 +89,7 @@ def serve_rounds(
                 backend.stamp = number + ROUND + LATER + LAST * (index == rounds - 1)
                 run_round(index)
         except BaseException:
+            exchange._lent = None
             # Nobody can end what the layer has left open.
             if exchange._round is not last_dispatch:
                 exchange._round = None
@@ -83,17 +106,18 @@ def local_port(exchange: Exchange) -> LocalPort:
     if exchange._local is None:
         kind = CudaPort if exchange.device.type == "cuda" else CpuPort
         with torch.inference_mode(False):
-            exchange._local = kind(exchange.config, exchange._local_experts, exchange._load)
+            exchange._local = kind(exchange.config, exchange._load)
     return exchange._local
 
 
-def begin_local_round(exchange: Exchange) -> LocalPort:
+def begin_local_round(exchange: Exchange, table: Table) -> LocalPort:
     """Like any round, it makes the last dispatch stale and is refused while one is pending."""
     port = local_port(exchange)
     if exchange._half_done:
         raise InputError(exchange._half_done)
     if exchange._round is not None:
         exchange._drop_round()
+    port.table = table
     return port
 
 
@@ -112,8 +136,8 @@ def begin_round(exchange: Exchange) -> ExpertPort:
 
 
 def skip_experts(exchange: Exchange) -> None:
-    """In place of the experts' kernel, on a rank that holds no expert."""
-    exchange._backend.receive_dispatch(exchange._buffers("expert"))
+    """In place of the experts' kernel, on a rank that has no slot."""
+    exchange._backend.receive_dispatch(exchange._buffers("expert", 0))
 
 
 def end_round(exchange: Exchange) -> None:

@@ -11,7 +11,14 @@ from epmoe.experts.ffn import check_placed
 from epmoe.experts.problem import check_weights
 from epmoe.formats import storage_dtypes
 from epmoe.layer.parts import Experts, Router, SharedExperts
+from epmoe.layer.state import Ids
+from epmoe.placement import most_slots
 from epmoe.routing import route
+
+
+def check_exchange(exchange: Exchange, error: type[Error]) -> None:
+    if not isinstance(exchange, Exchange):
+        raise error(f"exchange must be an epmoe.Exchange, got {type(exchange).__name__}")
 
 
 def check_parts(
@@ -19,13 +26,13 @@ def check_parts(
     router: Router | None,
     experts: Experts,
     shared: SharedExperts | None,
+    held: Ids,
     error: type[Error],
 ) -> None:
-    if not isinstance(exchange, Exchange):
-        raise error(f"exchange must be an epmoe.Exchange, got {type(exchange).__name__}")
-    config = exchange.config
+    """`held` are the experts that the layer's placement gives this rank."""
+    config, slots = exchange.config, most_slots(exchange.config, exchange.world_size)
     parts: list[tuple[str, nn.Module | None, type[Router | Experts], int]] = [
-        ("experts", experts, Experts, len(exchange.local_experts)),
+        ("experts", experts, Experts, len(held)),
     ]
     if router is not None:
         parts.insert(0, ("router", router, Router, config.num_experts))
@@ -47,12 +54,15 @@ def check_parts(
         except InputError as cause:
             raise error(f"{name}{'.' if isinstance(part, Experts) else ': '}{cause}") from None
         main = part.weight if isinstance(part, Router) else part.down
-        if (found := main.shape[:2]) != (count, config.hidden):
+        found = tuple(main.shape[:2])
+        if part is experts and experts._filled == count and count < found[0] <= slots:
+            found = count, found[1]  # the other slots are empty
+        if found != (count, config.hidden):
             raise error(
                 f"{name} has {found[0]} experts of hidden size {found[1]}, "
                 f"but the exchange needs {count} of {config.hidden} on this rank"
             )
-    experts._claim(tuple(exchange.local_experts), error)
+    experts._claim(held, error)
 
 
 def _check_router(router: Router, exchange: Exchange) -> None:

@@ -16,14 +16,17 @@ from epmoe.checks import ID_DTYPES, check_tensor, count_argument, is_dense
 from epmoe.config import FLOAT_DTYPES
 from epmoe.errors import ConfigError, InputError
 from epmoe.exchange import Exchange
-from epmoe.layer.fit import check_parts
+from epmoe.exchange.port import new_table, with_router
+from epmoe.layer.fit import check_exchange, check_parts
 from epmoe.layer.fused_sm90.local import LocalRound
 from epmoe.layer.fused_sm90.round import FusedRound, fusion_obstacle
 from epmoe.layer.fused_sm90.window import WindowRound
 from epmoe.layer.parts import Experts, Router, SharedExperts
-from epmoe.layer.rounds import Round, run_rounds
+from epmoe.layer.rebalance import Move, Placement, agree_on, checked_map, default_map, first_room
+from epmoe.layer.rounds import Round, run_rounds, stamped_weight
 from epmoe.layer.staged import LocalStagedRound, StagedRound
 from epmoe.layer.state import Part, assigns, read_ids, write_ids
+from epmoe.placement import ExpertMap
 
 _MAX_ROUNDS = (1 << 31) - 1
 
@@ -39,11 +42,13 @@ class MoELayer(nn.Module):
     Args:
         exchange: may serve any number of layers.
         router: the same on every rank. With None, every call must bring its routing.
-        experts: those of `exchange.local_experts`, in that order.
+        experts: those that the placement gives this rank, in that order.
         shared: the config's shared experts, unless they have ranks of their own.
         batch_invariant: give a token the same bits in any batch, on any number of ranks.
         fused: whether the experts read the window and write to the tokens' owners themselves.
             None is True wherever that can work. The attribute `fused` tells which it is.
+        placement: the experts of each routed rank, in place of the config's. All ranks then
+            build the layer together.
     """
 
     def __init__(
@@ -55,9 +60,12 @@ class MoELayer(nn.Module):
         shared: SharedExperts | None = None,
         batch_invariant: bool = False,
         fused: bool | None = None,
+        placement: Placement | None = None,
     ) -> None:
         super().__init__()
-        check_parts(exchange, router, experts, shared, ConfigError)
+        placed = _placed(exchange, placement)
+        held = placed.experts_of_rank[exchange.rank]
+        check_parts(exchange, router, experts, shared, held, ConfigError)
         if batch_invariant and exchange.config.combine != "exact":
             raise ConfigError("batch_invariant needs a config with combine='exact'")
         if fused is not None and not isinstance(fused, bool):
@@ -76,7 +84,16 @@ class MoELayer(nn.Module):
             kind = LocalRound if alone else WindowRound
         else:
             kind = LocalStagedRound if alone else StagedRound
+        self._follows_config = placement is None
+        room = first_room(exchange, reserves=placement is not None)
+        experts._reserve(room[exchange.rank])
+        with torch.inference_mode(False):
+            load = torch.zeros(self._config.num_experts, dtype=torch.int64, device=self._device)
         self._path: Round = kind(exchange, self._modules, batch_invariant)
+        self._path.table = new_table(exchange, placed, room, load)
+        # A rank that is short of slots can gain them, until a graph holds its weights' addresses.
+        short = room[exchange.rank] < first_room(exchange, reserves=True)[exchange.rank]
+        self._notes_capture, self._captured = short and self._device.type == "cuda", False
         self._staged = not self.fused
         self._checked = self._form()
         self._register()
@@ -85,6 +102,77 @@ class MoELayer(nn.Module):
     @property
     def fused(self) -> bool:
         return isinstance(self._path, FusedRound)
+
+    @property
+    def placement(self) -> list[list[int]]:
+        """The experts of each rank that holds routed ones."""
+        routed = self._path.table.placed.experts_of_rank[self._config.shared_ranks :]
+        return [list(experts) for experts in routed]
+
+    @property
+    def local_experts(self) -> list[int]:
+        """This rank's experts, in the order of their weights."""
+        return list(self._path.table.placed.experts_of_rank[self.exchange.rank])
+
+    @property
+    def expert_load(self) -> Tensor:
+        """int64 [E], on the device: the pairs that this rank has sent through this layer."""
+        assert self._path.table.load is not None
+        return self._path.table.load
+
+    def rebalance(self, placement: Placement) -> None:
+        """Move the experts to `placement`, in place. All ranks call it together, between rounds.
+
+        A placement that is impossible or differs between ranks is a ConfigError on all of them, and
+        the old one stays in force.
+        """
+        if self.exchange is not self._checked[0]:
+            self._refit()
+        Move(self.exchange, self._path.table, self.experts).run(placement, self._make_room)
+        self._follows_config, self._checked = False, self._form()
+
+    def _make_room(self, slots: int) -> int:
+        """Ahead of a rebalance. Returns the stamp by which the ranks tell that it is one layer."""
+        self._refit()
+        old = self._path
+        if slots > (count := len(self.experts.down)):
+            if self._captured:
+                raise ConfigError(
+                    f"the placement gives this rank more than its {count} slots, and it cannot "
+                    f"grow to {slots} once a CUDA graph has captured the layer: build the layer "
+                    "with placement=, which reserves them"
+                )
+            self._grow(slots)
+        return with_router(old.number, stamped_weight(self.exchange, self._modules))
+
+    def _grow(self, slots: int) -> None:
+        experts, old = self.experts, self._path
+        before, filled = experts._stacks(), experts._filled
+        experts._reserve(slots)
+        try:
+            path = type(old)(self.exchange, self._modules, self.batch_invariant)
+        except BaseException:
+            for name, tensor in before.items():
+                setattr(experts, name, tensor)
+            experts._filled = filled
+            raise
+        path.table, path.number = old.table, old.number
+        self._path, self._notes_capture = path, False
+
+    def _refit(self) -> None:
+        """After the parts or the exchange may have changed."""
+        exchange, table = self.exchange, self._path.table
+        if exchange is not self._checked[0]:
+            check_exchange(exchange, InputError)
+            own = not self._follows_config
+            placed = checked_map(exchange, self.placement) if own else default_map(exchange)
+            same = len(table.room) == exchange.world_size
+            room = table.room if own and same else first_room(exchange, reserves=own)
+            table = new_table(exchange, placed, room, self.expert_load)
+        held = table.placed.experts_of_rank[exchange.rank]
+        check_parts(exchange, self.router, self.experts, self.shared, held, InputError)
+        self.experts._reserve(table.room[exchange.rank])
+        self._path.table, self._checked = table, self._form()
 
     def _register(self) -> None:
         number = next(_layer_numbers)
@@ -126,10 +214,10 @@ class MoELayer(nn.Module):
         self, state: Mapping[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
         """This runs ahead of the parts' loads, so a refusal leaves all of them as they were."""
-        ids, own = read_ids(metadata), self.exchange.local_experts
+        ids, own = read_ids(metadata), self.local_experts
         if ids not in (None, tuple(own)) and f"{prefix}experts.down" in state:
             raise InputError(
-                f"the state was saved with experts {list(ids or ())}, but the exchange gives this "
+                f"the state was saved with experts {list(ids or ())}, but the layer gives this "
                 f"rank {own}; if you have put those in their place, pass dict(state)"
             )
         for name, part in self.named_children():
@@ -154,17 +242,22 @@ class MoELayer(nn.Module):
         *,
         batch_invariant: bool = False,
         fused: bool | None = None,
+        placement: Placement | None = None,
     ) -> "MoELayer":
         """One layer of a safetensors checkpoint: a folder, or a name on the Hugging Face Hub.
 
-        Each rank reads only its own experts.
+        Each rank reads only its own experts. With `placement`, all ranks call it together.
         """
         from epmoe.layer.checkpoint.pretrained import load_parts
 
-        router, experts, shared = load_parts(checkpoint, layer, exchange)
-        return cls(
-            exchange, router, experts, shared=shared, batch_invariant=batch_invariant, fused=fused
-        )
+        # The ranks agree before they read, which may take some much longer than others.
+        placed = _placed(exchange, placement)
+        held = placed.experts_of_rank[exchange.rank]
+        router, experts, shared = load_parts(checkpoint, layer, exchange, held)
+        options: dict[str, Any] = {"batch_invariant": batch_invariant, "fused": fused}
+        if placement is not None:
+            options["placement"] = placed
+        return cls(exchange, router, experts, shared=shared, **options)
 
     def forward(
         self,
@@ -224,6 +317,8 @@ class MoELayer(nn.Module):
                 f"{tokens} tokens need rounds={needed} or more at max_tokens={step}, "
                 f"the same on every rank; got {rounds!r}"
             )
+        if self._notes_capture and torch.cuda.is_current_stream_capturing():
+            self._notes_capture, self._captured = False, True
         out = torch.empty_like(x)
         run, parts = self._path.run, self._modules  # its attributes are several times slower
 
@@ -243,8 +338,7 @@ class MoELayer(nn.Module):
     ) -> torch.Size:
         """Refuse before the first round, so that the call can be made again. Returns x's shape."""
         if self._form() != self._checked:
-            check_parts(self.exchange, self.router, self.experts, self.shared, InputError)
-            self._checked = self._form()
+            self._refit()
         config, device = self._config, self._device
         shape = check_tensor("x", x, "..., T, H", None, (config.dtype,), device)
         if len(shape) < 2 or shape[-1] != config.hidden:
@@ -271,10 +365,17 @@ class MoELayer(nn.Module):
         return shape
 
 
+def _placed(exchange: Exchange, placement: Placement | ExpertMap | None) -> ExpertMap:
+    check_exchange(exchange, ConfigError)
+    if isinstance(placement, ExpertMap):  # the ranks have agreed on it
+        return placement
+    return default_map(exchange) if placement is None else agree_on(exchange, placement)
+
+
 def _claim_loaded(layer: MoELayer, incompatible_keys: object) -> None:
     """A state that names no experts is taken for this rank's."""
     if layer.experts._ids is None:
-        layer.experts._claim(tuple(layer.exchange.local_experts), InputError)
+        layer.experts._claim(tuple(layer.local_experts), InputError)
 
 
 # To torch.compile a layer is one opaque operator. Its number is a tensor, so that one compiled

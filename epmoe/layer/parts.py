@@ -27,6 +27,12 @@ def _frozen(tensor: Tensor) -> nn.Parameter:
     return nn.Parameter(tensor, requires_grad=False)
 
 
+def _padded(stack: Tensor, slots: int) -> Tensor:
+    padded = stack.new_zeros((slots, *stack.shape[1:]))
+    padded[: len(stack)] = stack.detach()
+    return padded
+
+
 def _optional(name: str, tensor: Tensor | None, axes: str, shape: Shape) -> nn.Parameter | None:
     if tensor is None:
         return None
@@ -123,6 +129,7 @@ class Experts(Part):
     # Which experts these are, once a layer or a state has said so, and a few of their values then.
     _ids: Ids | None = None
     _sample: Tensor
+    _filled: int | None = None  # the slots that hold an expert, where a layer may keep more
 
     def __init__(
         self,
@@ -160,24 +167,51 @@ class Experts(Part):
         return form
 
     def _first_values(self) -> Tensor:
-        return self.down.detach()[:, 0, :8].to(torch.bfloat16, copy=True)
+        return self.down.detach()[: self._filled, 0, :8].to(torch.bfloat16, copy=True)
 
     def _claim(self, ids: Ids, error: type[Error]) -> None:
         """Take these for the experts `ids`, unless they still hold the weights of others."""
         if self._ids not in (None, ids) and self._sample.cpu().equal(self._first_values().cpu()):
             raise error(
                 f"these are the weights of experts {list(self._ids or ())}, "
-                f"but the exchange gives this rank {list(ids)}"
+                f"but the placement gives this rank {list(ids)}"
             )
+        self._hold(ids)
+
+    def _hold(self, ids: Ids) -> None:
+        self._filled = len(ids) if len(ids) < len(self.down) else None
         self._ids, self._sample = ids, self._first_values()
+
+    def _stacks(self) -> dict[str, Tensor]:
+        """The tensors that have a part for each expert."""
+        return {name: t for name, t in self._weights._asdict().items() if t is not None}
+
+    def _reserve(self, slots: int) -> None:
+        """Have at least so many slots. That moves the weights, unless they are there already."""
+        if (count := len(self.down)) < slots:
+            with torch.inference_mode(False):
+                grown = {name: _frozen(_padded(t, slots)) for name, t in self._stacks().items()}
+            for name, tensor in grown.items():
+                setattr(self, name, tensor)
+            self._filled = count if self._filled is None else self._filled
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         write_ids(destination, prefix, self._ids)
+        for key in self._keys_with_empty_slots(destination, prefix):
+            destination[key] = destination[key][: self._filled]
+
+    def _keys_with_empty_slots(self, state: Mapping[str, Any], prefix: str) -> list[str]:
+        """A state has only the slots that are filled."""
+        keys = [] if self._filled is None else [prefix + name for name in self._stacks()]
+        return [key for key in keys if isinstance(state.get(key), Tensor)]
 
     def _load_from_state_dict(  # type: ignore[override]
         self, state: Mapping[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
+        keys = self._keys_with_empty_slots(state, prefix)
+        fitting = [key for key in keys if state[key].shape[:1] == (self._filled,)]
+        state = {**state, **{key: _padded(state[key], len(self.down)) for key in fitting}}
         super()._load_from_state_dict(state, prefix, metadata, *rest)
         if prefix + "down" in state:
             self._ids, self._sample = read_ids(metadata), self._first_values()

@@ -9,7 +9,7 @@ from torch import Tensor
 from epmoe.checks import ID_DTYPES, dense_input
 from epmoe.config import FLOAT_DTYPES
 from epmoe.exchange import Exchange
-from epmoe.exchange.port import new_layer_number, serve_rounds
+from epmoe.exchange.port import Table, new_layer_number, serve_rounds
 
 # A layer's "experts" and, if it has them, its "router" and "shared".
 Parts = dict[str, Any]
@@ -18,6 +18,8 @@ Given = tuple[Tensor, Tensor] | None  # the caller's ids and weights
 
 class Round(ABC):
     """One way in which a layer serves up to `max_tokens` tokens."""
+
+    table: Table  # the layer's placement
 
     def __init__(self, exchange: Exchange, parts: Parts, batch_invariant: bool) -> None:
         self._config, self._device = exchange.config, exchange.device
@@ -46,15 +48,21 @@ class Round(ABC):
         )
 
 
+def stamped_weight(exchange: Exchange, parts: Parts) -> Tensor | None:
+    """The router's, whose first four bytes tell the peers which layer this is."""
+    router = parts.get("router")
+    weight = None if router is None else router._parameters.get("weight")
+    # A kernel reads them, even where supplied routing leaves the router unchecked.
+    if weight is not None and (weight.device != exchange.device or weight.data_ptr() % 4):
+        return None
+    return weight
+
+
 def run_rounds(
     exchange: Exchange, caller: object, run_round: Callable[[int], None], rounds: int, agree: bool
 ) -> None:
     """Run `rounds` rounds of the layer `caller` or, if all ranks `agree`, as many as any needs."""
     number, weight = 0, None
     if exchange.world_size > 1 and (path := caller.__dict__.get("_path")) is not None:
-        number, router = path.number, caller.__dict__["_modules"].get("router")
-        weight = None if router is None else router._parameters.get("weight")
-        # A kernel reads its first four bytes, even where supplied routing leaves it unchecked.
-        if weight is not None and (weight.device != exchange.device or weight.data_ptr() % 4):
-            weight = None
+        number, weight = path.number, stamped_weight(exchange, caller.__dict__["_modules"])
     serve_rounds(exchange, number, weight, run_round, rounds, agree)

@@ -4,7 +4,15 @@ import torch
 from torch import Tensor
 
 from epmoe.exchange import Exchange
-from epmoe.exchange.port import CpuPort, CudaPort, LocalPort, Routing, begin_local_round, local_port
+from epmoe.exchange.port import (
+    CpuPort,
+    CudaPort,
+    LocalPort,
+    Routing,
+    begin_local_round,
+    lend_table,
+    local_port,
+)
 from epmoe.layer.rounds import Given, Parts, Round
 from epmoe.routing import group_by_expert
 from epmoe.routing.grouping import Grouping
@@ -22,6 +30,7 @@ class StagedRound(Round):
     ) -> None:
         x, experts, shared = x.detach(), parts["experts"], parts.get("shared")
         ids, weights = self._routing(parts, x, given)
+        lend_table(exchange, self.table, experts._parameter("down").shape[0])
         if shared is None:
             got, shared_rows = exchange.dispatch(x, ids, weights, active=active), None
         else:
@@ -50,7 +59,7 @@ class LocalStagedRound(Round):
         active: Tensor | None,
         out: Tensor,
     ) -> None:
-        port = begin_local_round(exchange)
+        port = begin_local_round(exchange, self.table)
         if not len(x):
             return
         x, experts, shared = x.detach(), parts["experts"], parts.get("shared")

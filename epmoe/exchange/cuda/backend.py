@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from epmoe import jit
-from epmoe.config import MAX_RANKS, MoEConfig, pairs_per_token
+from epmoe.config import MoEConfig, pairs_per_token
 from epmoe.errors import Error
 from epmoe.exchange.backend import Backend, ExpertBuffers, RankBuffers
 from epmoe.exchange.cuda.plan import (
@@ -29,13 +29,14 @@ from epmoe.exchange.cuda.plan import (
     sized_structs,
 )
 from epmoe.exchange.faults import Fault, bad_id_error, notice, peer_error
+from epmoe.exchange.table import Table, for_kernels
 from epmoe.exchange.window.device import DeviceWindow
 from epmoe.exchange.window.layout import FIRST_EPOCH, MAX_SIGNALS, WindowLayout
 from epmoe.exchange.window.team import Team
 from epmoe.jit import address, architecture, compile_cubin, load_kernels, sm_count, wait_for_device
 from epmoe.jit.launcher import checked, driver, under_mps
 from epmoe.jit.structs import Struct
-from epmoe.placement import ExpertMap, map_experts
+from epmoe.placement import map_experts
 
 _UNUSED = torch.empty(0, device="cpu")  # for an argument that a half does not read
 _MPS_SHARE = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
@@ -55,17 +56,10 @@ class _Kernels:
     buffers: ExpertBuffers | None = field(default=None, kw_only=True)  # that the launches have
 
 
-def _placement_table(table: Struct, placed: ExpertMap, experts: int) -> Struct:
-    table.experts_on[:] = [len(held) for held in placed.experts_of_rank]
-    for entry, replicas in zip(table.replicas, placed.replicas[:experts], strict=True):
-        entry.count = len(replicas)
-        entry.homes[: len(replicas)] = [local * MAX_RANKS + rank for rank, local in replicas]
-    return table
-
-
 def _dispatch_output(buffers: ExpertBuffers) -> Struct:
     addresses = {name: tensor.data_ptr() for name, tensor in vars(buffers).items()}
-    return DispatchOutput(**addresses, capacity=len(buffers.expand_x))
+    sizes = {"capacity": len(buffers.expand_x), "slots": len(buffers.expert_token_nums)}
+    return DispatchOutput(**addresses, **sizes)
 
 
 def raise_bad_id(record: Tensor, num_experts: int) -> None:
@@ -158,6 +152,8 @@ class CudaBackend(Backend):
             return torch.frombuffer(struct, dtype=torch.uint8).to(team.device)
 
         sent, placement = sized_structs(config, team.size)
+        self.encode = functools.partial(for_kernels, placement, config)
+        self.table = self.default_table = Table(self.encode, placed, placed.sizes, team.device)
         self._state = on_device(State(progress=(FIRST_EPOCH << 1,) * MAX_SIGNALS))
         # Kernels report a failure into pinned memory, so that calls see it without synchronising.
         self._pinned = torch.zeros(2, dtype=torch.int64, device="cpu", pin_memory=True)
@@ -168,7 +164,6 @@ class CudaBackend(Backend):
             "failure_on_host": self._pinned,
             "sent": zeros(ctypes.sizeof(sent), dtype=torch.uint8),
             "pair_rows": zeros(pairs, dtype=torch.int32),
-            "placement": on_device(_placement_table(placement(), placed, config.num_experts)),
             "expert_load": self._expert_load,
         }
         for name in ("signals", "releases", "notices"):
@@ -181,7 +176,6 @@ class CudaBackend(Backend):
             **{name: tensor.data_ptr() for name, tensor in self._private.items()},
             timeout_ns=int(self._timeout * 1e9),
             rank=team.rank,
-            local_experts=len(placed.experts_of_rank[team.rank]),
             max_chunks=max_chunks,
         )
 
@@ -219,6 +213,8 @@ class CudaBackend(Backend):
         given.weight_type = 0 if weights is None else jit.FLOAT_TYPES[weights.dtype]
         given.active = address(active)
         given.active_per_pair = active is not None and active.dim() == 2
+        given.placement = self.table.arrays["struct"].data_ptr()
+        given.layer_load = address(self.table.load)
         launch()
 
     def combine(
@@ -292,6 +288,14 @@ class CudaBackend(Backend):
         self.raise_if_failed()
         self._failure.value = notice(min(faults.values()), sum(1 << rank for rank in faults))
         raise peer_error(faults, self._timeout)
+
+    def abandon(self) -> None:
+        if self._failure.value:
+            return
+        with torch.cuda.device(self._team.device):
+            self._tell_peers(Fault.RAISED)
+            self._failure.value = word = notice(Fault.RAISED, 1 << self._team.rank)
+            self._state[State.failure.offset :][: State.failure.size].view(torch.int64).fill_(word)
 
     def check(self) -> None:
         wait_for_device(self._team.device, give_up=lambda: bool(self._failure.value))

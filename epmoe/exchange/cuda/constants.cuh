@@ -20,9 +20,10 @@ constexpr bool REDUCED = JIT_REDUCED;             // the mode of combine; otherw
 
 // The placement.
 constexpr int SHARED_RANKS = JIT_SHARED_RANKS;  // the first ranks, which hold only a shared expert
-constexpr int MAX_LOCAL_EXPERTS = JIT_MAX_LOCAL_EXPERTS;
-constexpr int MIN_LOCAL_EXPERTS = JIT_MIN_LOCAL_EXPERTS;  // among ranks that hold a routed one
-constexpr bool CUSTOM_PLACEMENT = JIT_CUSTOM_PLACEMENT;   // a table, not consecutive experts
+constexpr int MAX_LOCAL_EXPERTS = JIT_MAX_LOCAL_EXPERTS;  // slots of a rank, in any placement
+constexpr int MIN_LOCAL_EXPERTS = JIT_MIN_LOCAL_EXPERTS;  // among ranks that have a routed one
+constexpr int FIRST_ENTRIES = JIT_FIRST_ENTRIES;          // of a `Placement`: over EXPERTS
+constexpr int HOME_ENTRIES = JIT_HOME_ENTRIES;            // at least WORLD * MAX_LOCAL_EXPERTS
 
 // A dispatch in waves sends a token to a rank in the wave of the first expert there that needs it.
 // Wave -1 leaves with the pairs. Each source chooses its number of waves, which may be 0.

@@ -56,14 +56,11 @@ struct Sent {
   float weights[MAX_TOKENS][PAIRS];
 };
 
-struct Replicas {
-  int count;
-  int homes[WORLD];  // local index * MAX_RANKS + rank
-};
-
+// A layer's placement, or the config's. Each array is padded to a multiple of 16 bytes.
 struct Placement {
-  int experts_on[WORLD];
-  Replicas replicas[EXPERTS];
+  int room[MAX_RANKS];       // each rank's slots
+  int first[FIRST_ENTRIES];  // expert e's replicas are homes[first[e]] up to homes[first[e + 1]]
+  int homes[HOME_ENTRIES];   // local index * MAX_RANKS + rank
 };
 
 struct CommContext {
@@ -72,10 +69,9 @@ struct CommContext {
   u64* failure_on_host;
   Sent* sent;
   int* pair_rows;  // [source, token, k]: the pair's row in expand_x, or -1
-  const Placement* placement;
   u64* expert_load;
   u64 timeout_ns;
-  int rank, local_experts;
+  int rank;
   int max_chunks;  // that any rank may signal in one epoch
   int loopback;    // for stand_in.py: a signal to a peer arrives here, as that peer's
 

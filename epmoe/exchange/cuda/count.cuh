@@ -52,7 +52,7 @@ DEVICE void for_each_pair(const CommContext& comm, const DispatchInput& in, Toke
     for (int i = 0; i < AHEAD; ++i) {
       if (first + i * TOKENS_PER_WARP >= end) break;
       const int token = first + i * TOKENS_PER_WARP + offset;
-      visit(locate(comm, choices[i], token, k, token_lanes), token, k);
+      visit(locate(comm, in, choices[i], token, k, token_lanes), token, k);
     }
   }
 }

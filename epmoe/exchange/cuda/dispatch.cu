@@ -39,6 +39,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
     own_rows = input.x;
 
   const bool changed = !EXPERT_LAYOUT && masks_have_changed(comm);
+  if (halves & SENDING) cache_placement(input);  // claim_chunk has the barrier
   u32 chunk = halves & SENDING ? claim_chunk(comm) : gridDim.x;
   pdl_wait();
   if (halves & OPEN) pdl_launch_dependents();

@@ -11,6 +11,7 @@ struct DispatchOutput {
   int* recv_count;
   float* scales;
   i64 capacity;  // rows
+  int slots;     // the length of expert_token_nums
 };
 
 using Payload = Segment<PAYLOAD_VECTORS, RECEIVE_UNROLL>;
@@ -24,7 +25,7 @@ DEVICE void cumsum(const CommContext& comm, const DispatchOutput& out, FirstRows
 #pragma unroll 2
   for (int base = 0; base < MAX_LOCAL_EXPERTS; base += 32) {
     const int expert = base + lane_id();
-    const bool held = expert < comm.local_experts;
+    const bool held = expert < out.slots;
     int from[WORLD], start[WORLD], total = 0;
 #pragma unroll
     for (int source = 0; source < WORLD; ++source) {
@@ -107,7 +108,7 @@ DEVICE void poison_results(const CommContext& comm, const DispatchOutput& out, b
     poison(out.expand_x, out.capacity * PAYLOAD_VECTORS, failed_before);
     poison(out.scales, out.capacity * SCALES, failed_before);
     poison(out.assist_info, out.capacity * 3, failed_before);
-    for (int i = threadIdx.x; i < comm.local_experts; i += THREADS) out.expert_token_nums[i] = 0;
+    for (int i = threadIdx.x; i < out.slots; i += THREADS) out.expert_token_nums[i] = 0;
     *out.recv_count = 0;
   } else {
     constexpr u64 ROWS = WORLD * MAX_TOKENS;

@@ -10,6 +10,8 @@ struct DispatchInput {
   const void* weights;
   const bool* active;
   const float* scales;
+  const Placement* placement;
+  u64* layer_load;  // counted beside the exchange's, unless it is null
   int tokens, ids_are_wide, active_per_pair;
   int weight_type;  // a `FloatType`; of the weights
   int keeps_own;  // every row also goes into this rank's own window, for its shared experts
@@ -39,30 +41,41 @@ struct Destination {
   bool token_active;
 };
 
+// The placement is read from a copy in shared memory, so that no global load depends on an id. A
+// kernel has 48 KiB of static shared memory, of which count.cuh takes up to 40. A table that does
+// not fit beside that, with about 1000 experts or 1500 slots, is read where it lies.
+constexpr bool CACHES_PLACEMENT = sizeof(Placement) <= 7680;
+constexpr u32 CACHED_VECTORS = CACHES_PLACEMENT ? sizeof(Placement) / 16 : 1;
+static_assert(sizeof(Placement) % 16 == 0);
+
+DEVICE uint4* placement_cache() {
+  __shared__ uint4 vectors[CACHED_VECTORS];
+  return vectors;
+}
+
+// By the whole CTA, ahead of a barrier. It may precede pdl_wait(): a table changes only while the
+// GPU is idle.
+DEVICE void cache_placement(const DispatchInput& in) {
+  if constexpr (CACHES_PLACEMENT) {
+    for (u32 i = threadIdx.x; i < CACHED_VECTORS; i += THREADS)
+      placement_cache()[i] = reinterpret_cast<const uint4*>(in.placement)[i];
+  }
+}
+
 // Called by a whole warp; `token_lanes` are the lanes that hold the same token, k ascending.
-DEVICE Destination locate(const CommContext& comm, const Choice& choice, int token, int k,
-                          u32 token_lanes) {
+DEVICE Destination locate(const CommContext& comm, const DispatchInput& in, const Choice& choice,
+                          int token, int k, u32 token_lanes) {
+  const Placement& placement =
+      CACHES_PLACEMENT ? *reinterpret_cast<const Placement*>(placement_cache()) : *in.placement;
   Destination to;
   to.token_active = __ballot_sync(ALL_LANES, choice.on) & token_lanes;
   int room = 1;
   if (choice.on && u64(choice.id) < EXPERTS) {
     to.expert = choice.id;
-    if constexpr (CUSTOM_PLACEMENT) {
-      const auto& replicas = comm.placement->replicas[to.expert];
-      const u32 home = replicas.homes[u32(comm.rank + token) % replicas.count];
-      to.rank = home % MAX_RANKS, to.local = home / MAX_RANKS;
-      if constexpr (MIN_LOCAL_EXPERTS < TOP_K) room = comm.placement->experts_on[to.rank];
-    } else {
-      // The first LARGER ranks hold one expert more.
-      constexpr u32 EACH = EXPERTS / (WORLD - SHARED_RANKS);
-      constexpr u32 LARGER = EXPERTS % (WORLD - SHARED_RANKS);
-      const bool on_larger = to.expert < int(LARGER * (EACH + 1));
-      const u32 index = on_larger ? to.expert : to.expert - LARGER;
-      room = EACH + on_larger;
-      to.rank = on_larger ? index / (EACH + 1) : index / (EACH ? EACH : 1);
-      to.local = index - to.rank * room;
-      to.rank += SHARED_RANKS;
-    }
+    const u32 first = placement.first[to.expert], copies = placement.first[to.expert + 1] - first;
+    const u32 home = placement.homes[first + (copies > 1 ? u32(comm.rank + token) % copies : 0)];
+    to.rank = home % MAX_RANKS, to.local = home / MAX_RANKS;
+    if constexpr (MIN_LOCAL_EXPERTS < TOP_K) room = placement.room[to.rank];
   } else {
     to.bad = choice.on && choice.id != -1;
   }

@@ -18,7 +18,7 @@ from epmoe.exchange.faults import Fault
 from epmoe.exchange.window.layout import MAX_SIGNALS, WindowLayout
 from epmoe.jit import FLOAT_TYPES, Constants, KernelSource, declared_struct, dtype_name
 from epmoe.jit.structs import Struct
-from epmoe.placement import map_experts
+from epmoe.placement import map_experts, most_slots
 
 _FOLDER = Path(__file__).parent
 MAX_WAVES = 32
@@ -127,11 +127,17 @@ def waves_for(row_bytes: int, local_experts: int) -> int:
     return min(wanted, local_experts - 1, MAX_WAVES) if wanted >= 2 else 0
 
 
+def _placement_entries(config: MoEConfig, world_size: int) -> dict[str, int]:
+    """Multiples of 4, as kernels copy the table 16 bytes at a time."""
+    first, homes = config.num_experts + 1, world_size * most_slots(config, world_size)
+    return {"FIRST_ENTRIES": -(-first // 4) * 4, "HOME_ENTRIES": -(-homes // 4) * 4}
+
+
 def sized_structs(config: MoEConfig, world_size: int) -> tuple[Struct, Struct]:
     """`Sent` and `Placement`, whose sizes follow the config."""
     sizes = {
-        "WORLD": world_size,
-        "EXPERTS": config.num_experts,
+        "MAX_RANKS": MAX_RANKS,
+        **_placement_entries(config, world_size),
         "MAX_TOKENS": config.max_tokens,
         "PAIRS": pairs_per_token(config),
     }
@@ -144,8 +150,7 @@ def sized_structs(config: MoEConfig, world_size: int) -> tuple[Struct, Struct]:
 
 def window_constants(config: MoEConfig, world_size: int, threads: int, profile: bool) -> Constants:
     """Those of constants.cuh."""
-    placed = map_experts(config, world_size)
-    sizes = [len(experts) for experts in placed.experts_of_rank]
+    sizes = map_experts(config, world_size).sizes
     regions = WindowLayout(config, world_size).regions
     return {
         "WORLD": world_size,
@@ -157,9 +162,9 @@ def window_constants(config: MoEConfig, world_size: int, threads: int, profile: 
         "MAX_TOKENS": config.max_tokens,
         "REDUCED": config.combine == "reduced",
         "SHARED_RANKS": config.shared_ranks,
-        "MAX_LOCAL_EXPERTS": max(sizes),
+        "MAX_LOCAL_EXPERTS": most_slots(config, world_size),
         "MIN_LOCAL_EXPERTS": min(size for size in sizes[config.shared_ranks :] if size),
-        "CUSTOM_PLACEMENT": config.placement is not None,
+        **_placement_entries(config, world_size),
         "VALUE": dtype_name(config.dtype),
         "PAYLOAD_BYTES": payload_dtype(config).itemsize,
         "SCALES": scales_per_row(config),
@@ -232,8 +237,7 @@ def make_plan(config: MoEConfig, world_size: int, sms: int, profile: bool = Fals
     most, waves = config.max_tokens, None
     tuned = {limit: own for limit, own in _SMALL_SIZES.items() if limit < most} | {most: most}
     sizes = [Size(n, layout_plan(True, own), layout_plan(False, own)) for n, own in tuned.items()]
-    most_experts = max(map(len, map_experts(config, world_size).experts_of_rank))
-    if world_size > 1 and waves_for(most * payload_row, most_experts):
+    if world_size > 1 and waves_for(most * payload_row, most_slots(config, world_size)):
         # Eight SMs fill the link, and more only take from the GEMMs.
         waves = Launch(source("waves", _SM_THREADS), max(1, min(8, sms // 2)), _SM_THREADS)
     gate_threads = _SM_THREADS // resident(most)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from epmoe.exchange.cuda.backend import CudaBackend
 from epmoe.exchange.cuda.plan import Call, Halves, Routing, waves_for
+from epmoe.exchange.table import Table
 from epmoe.jit import address
 
 
@@ -41,6 +42,7 @@ class ExpertPort:
         x: int,
         tokens: int,
         routing: Routing,
+        table: Table,
         active: Tensor | None,
         keep_own: bool,
         stream: int,
@@ -60,6 +62,7 @@ class ExpertPort:
         given.ids, given.ids_are_wide, given.weights, given.weight_type = routing
         given.active = None if active is None else active.data_ptr()
         given.active_per_pair = active is not None and active.dim() == 2
+        given.placement, given.layer_load = table.arrays["struct"].data_ptr(), address(table.load)
         if backend.gated:
             backend.gate(Call.RELEASE)
         self._dispatch.args.halves = Halves.SENDING if has_gate else Halves.SENDING | Halves.OPEN

@@ -49,13 +49,16 @@ DEVICE void put_pairs(const CommContext& comm, const Item& item, float weight,
   }
 }
 
-DEVICE void remember(const CommContext& comm, const Item& item, float weight,
-                     const Destination& to, u32 ranks) {
+DEVICE void remember(const CommContext& comm, const DispatchInput& in, const Item& item,
+                     float weight, const Destination& to, u32 ranks) {
   const u32 served = __ballot_sync(ALL_LANES, to.rank >= 0);
   if (to.token_active) ranks |= Route::ACTIVE;
   if (lane_id() == 0) comm.sent->routes[item.token] = {served, ranks};
   if (lane_id() < PAIRS) comm.sent->weights[item.token][lane_id()] = weight;
-  if (lane_id() < TOP_K && to.rank >= 0) atomicAdd(comm.expert_load + to.expert, 1ull);
+  if (lane_id() < TOP_K && to.rank >= 0) {
+    atomicAdd(comm.expert_load + to.expert, 1ull);
+    if (in.layer_load) atomicAdd(in.layer_load + to.expert, 1ull);
+  }
   if (to.bad) comm.state->bad_id.note(item.choice.id, item.token, lane_id());
 }
 
@@ -101,7 +104,7 @@ DEVICE void send_rows(const CommContext& comm, const DispatchInput& in, Epoch& e
   release_if_uncombined(comm, epoch);
   float peak = 0;
   while (items.left() && !epoch.failed) {
-    const Destination to = locate(comm, item.choice, item.token, lane_id(), ALL_LANES);
+    const Destination to = locate(comm, in, item.choice, item.token, lane_id(), ALL_LANES);
     const u32 ranks = __reduce_or_sync(ALL_LANES, to.rank < 0 ? 0 : 1u << to.rank);
     if (QUANTIZE == TO_INT8 && item.segment == 0)
       peak = row_peak(in.x + u64(item.token) * INPUT_VECTORS);
@@ -114,7 +117,7 @@ DEVICE void send_rows(const CommContext& comm, const DispatchInput& in, Epoch& e
     put_row(comm, in, item, now | in.keeps_own << comm.rank, peak);
     const float weight = item.weight(in);
     put_pairs(comm, item, weight, to, ranks);
-    if (item.segment == Input::PER_ROW - 1) remember(comm, item, weight, to, ranks);
+    if (item.segment == Input::PER_ROW - 1) remember(comm, in, item, weight, to, ranks);
     if (++number % RUN == 0) {
       items.take(comm.state->sending);
       number = items.current * RUN;

@@ -1,5 +1,6 @@
 """The arithmetic of an exchange in PyTorch operations, for the host and collective transports."""
 
+import functools
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -15,8 +16,9 @@ from epmoe.exchange.backend import Backend, ExpertBuffers, RankBuffers
 from epmoe.exchange.eager.handshake import Faults
 from epmoe.exchange.faults import Fault, bad_id_error, peer_error
 from epmoe.exchange.stamp import with_router
+from epmoe.exchange.table import Table, for_eager
 from epmoe.exchange.window.team import Team
-from epmoe.placement import map_experts
+from epmoe.placement import map_experts, most_slots
 from epmoe.quantization import quantize
 
 
@@ -81,18 +83,40 @@ class EagerBackend(Backend):
         self._faults: Faults = {}
         self._bad_id: InputError | None = None
 
+        self._most_local = most_slots(config, team.size)
+        regions["counts"].resize_(team.size, self._most_local)  # an inbox may lack the spare slots
+        self.encode = functools.partial(for_eager, team.rank, self._most_local)
         placed = map_experts(config, team.size)
-        self._capacity = self._table([len(experts) for experts in placed.experts_of_rank])
-        self._most_local = max(map(len, placed.experts_of_rank))
-        self._copies = self._table([len(replicas) for replicas in placed.replicas])
-        self._first_copy = self._copies.cumsum(0) - self._copies
-        self._homes = self._table([home for replicas in placed.replicas for home in replicas])
-        local = {expert: index for index, expert in enumerate(placed.experts_of_rank[team.rank])}
-        self._local_index = self._table([local.get(e, -1) for e in range(len(placed.replicas))])
+        self.table = self.default_table = Table(self.encode, placed, placed.sizes, self._device)
         self._expert_load = expert_load
 
-    def _table(self, values: list) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64, device=self._device)
+    @property
+    def _capacity(self) -> Tensor:
+        return self.table.arrays["room"]
+
+    @property
+    def _copies(self) -> Tensor:
+        return self.table.arrays["copies"]
+
+    @property
+    def _first_copy(self) -> Tensor:
+        return self.table.arrays["first_copy"]
+
+    @property
+    def _homes(self) -> Tensor:
+        return self.table.arrays["homes"]
+
+    @property
+    def _local_index(self) -> Tensor:
+        return self.table.arrays["local_index"]
+
+    def _count_load(self, experts: Tensor, served: Tensor) -> None:
+        """Both are [T, pairs]. The host waits for nothing."""
+        routed = slice(self._config.top_k)
+        index, ones = experts[:, routed].clamp(min=0).flatten(), served[:, routed].flatten().long()
+        for load in self._expert_load, self.table.load:
+            if load is not None:
+                load.index_add_(0, index, ones)
 
     def _range(self, length: int) -> Tensor:
         return torch.arange(length, device=self._device)
@@ -119,9 +143,7 @@ class EagerBackend(Backend):
         ranks = ranks.masked_fill(nth_on_rank > self._capacity[ranks], -1)
         served = ranks >= 0
         self._note_bad_ids(ids, active & (ids != -1) & ~served[:, :top_k])
-        self._expert_load += experts[:, :top_k][served[:, :top_k]].bincount(
-            minlength=config.num_experts
-        )
+        self._count_load(experts, served)
 
         replica, order = (ranks * self._most_local + local)[served].sort(stable=True)
         counts = replica.bincount(minlength=self._world * self._most_local)
@@ -242,6 +264,10 @@ class EagerBackend(Backend):
         """An exception has ended a wait. To go on would overwrite slots that peers still read."""
         self._faults = {self._rank: Fault.RAISED}
         self._tell_peers(self._faults)
+
+    def abandon(self) -> None:
+        if not self._faults:
+            self._abandon()
 
     def raise_if_failed(self) -> None:
         if self._faults:

@@ -24,8 +24,7 @@ class CpuPort(LocalPort):
     def local_ids(self, ids: Tensor, active: Tensor | None) -> Tensor:
         """-1 for a pair that is masked, has a bad id, or belongs to an expert that is not here."""
         known = _pairs_on(ids, active) & (ids >= 0) & (ids < self.config.num_experts)
-        local = ids if self._local_of is None else self._local_of[ids * known]
-        return local.masked_fill(~known, -1)
+        return self.table.arrays["local_of"][ids * known].masked_fill(~known, -1)
 
     @labelled
     def dispatch(self, x: Tensor, slots: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
@@ -60,7 +59,9 @@ class CpuPort(LocalPort):
             total[on.any(1)] += rows[on.any(1)]
         out.copy_(total)
 
-        self._load += ids[served].bincount(minlength=config.num_experts)
+        assert self.table.load is not None
+        for load in self._load, self.table.load:
+            load += ids[served].bincount(minlength=config.num_experts)
         bad = on & ((ids < -1) | (ids >= config.num_experts))
         if self._bad_id is None and bad.any():
             token, k = bad.nonzero()[0].tolist()

@@ -1,7 +1,6 @@
 """A world of one on a GPU: launches `dispatch.cu` and `combine.cu`."""
 
 import ctypes
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -48,20 +47,21 @@ def example_sources(arch: str) -> list[jit.KernelSource]:
 class CudaPort(LocalPort):
     """Beside the staged calls it has those of a fused layer, which take addresses."""
 
-    def __init__(self, config: MoEConfig, experts: Sequence[int], expert_load: Tensor) -> None:
-        super().__init__(config, experts, expert_load)
+    def __init__(self, config: MoEConfig, expert_load: Tensor) -> None:
+        super().__init__(config, expert_load)
         kernels = jit.load_kernels(_sources(config), self.device)
         self._dispatch, self._combine = (jit.Launch(kernel, 1, 32 * _WARPS) for kernel in kernels)
         self._bad_id = torch.zeros(ctypes.sizeof(BadId), dtype=torch.uint8, device=self.device)
         self._segments = -(-config.hidden * config.dtype.itemsize // 512)
         self._pairs, self._sum = self._combine.args.pairs, self._combine.args.call
         self._pairs.top_k, self._pairs.experts = config.top_k, config.num_experts
-        self._pairs.local_of = jit.address(self._local_of)
         self._sum.expert_load, self._sum.bad_id = expert_load.data_ptr(), self._bad_id.data_ptr()
 
     def set_routing(self, routing: Routing, tokens: int, active: Tensor | None) -> Struct:
         """For the `sum` that follows. Returns the round's `LocalPairs`."""
-        pairs, call = self._pairs, self._sum
+        pairs, call, table = self._pairs, self._sum, self.table
+        pairs.local_of = table.arrays["local_of"].data_ptr()
+        call.layer_load = jit.address(table.load)
         pairs.ids, pairs.ids_are_wide, call.weights, call.weight_type = routing
         call.tokens, pairs.count = tokens, tokens * self.config.top_k
         pairs.active = None if active is None else active.data_ptr()

@@ -1,12 +1,11 @@
 """What a layer may know of a world of one. Its kernels see `LocalPairs`, of port.cuh."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from epmoe.config import MoEConfig
+from epmoe.exchange.table import Table
 
 
 class LocalPort(ABC):
@@ -15,13 +14,10 @@ class LocalPort(ABC):
     `slots` lists the served pairs by local expert, as `group_by_expert` does.
     """
 
-    def __init__(self, config: MoEConfig, experts: Sequence[int], expert_load: Tensor) -> None:
+    table: Table  # of the layer whose round it is
+
+    def __init__(self, config: MoEConfig, expert_load: Tensor) -> None:
         self.config, self.device, self._load = config, expert_load.device, expert_load
-        self._local_of = None
-        if list(experts) != list(range(config.num_experts)):
-            index = {expert: local for local, expert in enumerate(experts)}
-            table = [index.get(expert, -1) for expert in range(config.num_experts)]
-            self._local_of = torch.tensor(table, dtype=torch.int32, device=self.device)
 
     @abstractmethod
     def dispatch(self, x: Tensor, slots: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:

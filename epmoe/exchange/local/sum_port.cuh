@@ -13,6 +13,7 @@ struct LocalCombine {
   const float* shared_gates;
   uint4* out;
   u64* expert_load;
+  u64* layer_load;
   BadId* bad_id;
   int tokens, shared_experts;
   int weight_type;  // a `FloatType`
@@ -30,7 +31,7 @@ struct LocalCombine {
 
   // Once for each pair, by lane k: counts the load, and notes a bad id.
   DEVICE void account(i64 id, bool on, bool served, u32 token) const {
-    if (served) atomicAdd(expert_load + id, 1ull);
+    if (served) atomicAdd(expert_load + id, 1ull), atomicAdd(layer_load + id, 1ull);
     if (on && (id < -1 || id >= exchange::EXPERTS)) bad_id->note(id, token, lane_id());
   }
 };

@@ -14,7 +14,7 @@ from epmoe.config import (
     scales_per_row,
     whole_number,
 )
-from epmoe.placement import map_experts
+from epmoe.placement import most_slots
 
 MAX_SIGNALS = 512  # blocks of a sending kernel, each of which signals for itself
 # Signals carry the low 32 bits of an epoch. Starting here, every run crosses their wrap-around.
@@ -43,7 +43,7 @@ class WindowLayout:
     def __init__(self, config: MoEConfig, world_size: int) -> None:
         world = whole_number("the world size of a window transport", world_size, 1, MAX_RANKS)
         tokens, pairs, hidden = config.max_tokens, pairs_per_token(config), config.hidden
-        most_local = max(map(len, map_experts(config, world).experts_of_rank))
+        most_local = most_slots(config, world)
         # Exact combine needs a row for each (token, pair), the others one for each (rank, token).
         returned_rows = tokens * (max(world, pairs) if config.combine == "exact" else world)
         shapes: dict[str, tuple[tuple[int, ...], torch.dtype]] = {

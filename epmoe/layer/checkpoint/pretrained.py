@@ -97,18 +97,16 @@ def _router(model: ModelConfig, block: Block, exchange: Exchange) -> Router:
 
 
 def load_parts(
-    location: str | os.PathLike[str], layer: int, exchange: Exchange
+    location: str | os.PathLike[str], layer: int, exchange: Exchange, held: Sequence[int]
 ) -> tuple[Router | None, Experts, SharedExperts | None]:
     """It waits for no other rank. So one that is refused may mend the cause and call again."""
-    if not isinstance(exchange, Exchange):
-        raise ConfigError(f"exchange must be an epmoe.Exchange, got {type(exchange).__name__}")
     layer = whole_number("layer", layer, 0, 1 << 16)
     with torch.device("cpu"):  # safetensors would read to torch's default device
-        return _load(Checkpoint(location), layer, exchange)
+        return _load(Checkpoint(location), layer, exchange, held)
 
 
 def _load(
-    checkpoint: Checkpoint, layer: int, exchange: Exchange
+    checkpoint: Checkpoint, layer: int, exchange: Exchange, held: Sequence[int]
 ) -> tuple[Router | None, Experts, SharedExperts | None]:
     model, config = ModelConfig(checkpoint, layer), exchange.config
     family, arithmetic = model.family, describe(model)
@@ -153,7 +151,7 @@ def _load(
         model.require_size(key, built._weights.sizes[2], each)
         return built
 
-    experts = part(Experts, exchange.local_experts, shared=exchange.rank < config.shared_ranks)
+    experts = part(Experts, held, shared=exchange.rank < config.shared_ranks)
     if config.shared_ranks or not config.shared_experts:
         return router, experts, None
     gate = _small(block, exchange, family.shared_gate, 1, hidden) if family.shared_gate else None

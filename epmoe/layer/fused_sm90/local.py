@@ -135,7 +135,7 @@ class LocalRound(FusedRound):
         scratch: int,
         stream: int,
     ) -> None:
-        port: Any = begin_local_round(exchange)
+        port: Any = begin_local_round(exchange, self.table)
         if not tokens:
             return
         results, words, copy, scales = self._starts

@@ -141,7 +141,9 @@ class WindowRound(FusedRound):
     ) -> None:
         gates = None if shared is None else shared._gates(x, self._invariant)
         port, shared_rows = begin_round(exchange), None
-        in_waves = port.send(x.data_ptr(), tokens, routing, active, self._keeps_own, stream)
+        in_waves = port.send(
+            x.data_ptr(), tokens, routing, self.table, active, self._keeps_own, stream
+        )
         own_rows = port.own_rows if self._keeps_own else None
         if shared is not None and tokens and not in_waves:
             shared_rows = self._run_shared(shared, x, own_rows)

@@ -1,0 +1,180 @@
+"""Giving a layer a placement: the ranks agree on it, and then experts move from rank to rank."""
+
+import hashlib
+import struct
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from epmoe.errors import ConfigError, exhaustion
+from epmoe.exchange import Exchange
+from epmoe.exchange.port import Courier, Parcel, Table, between_rounds, clashes
+from epmoe.layer.parts import Experts
+from epmoe.placement import ExpertMap, map_experts, map_placement, most_slots
+
+Placement = Sequence[Sequence[int]]
+
+
+class _Vote(NamedTuple):
+    """What a rank tells the others before anything changes."""
+
+    able: bool = False
+    placement: bytes = b""  # digests: of the new placement,
+    start: bytes = b""  # of the one in force,
+    form: bytes = b""  # and of the experts' dtypes and shapes
+    stamp: int = 0  # of the layer
+    expert_bytes: int = 0
+
+
+_WIRE = struct.Struct("<?12s12s12sIQ")
+
+
+def _digest(value: object) -> bytes:
+    return hashlib.sha256(repr(value).encode()).digest()[:12]
+
+
+def default_map(exchange: Exchange) -> ExpertMap:
+    placed = map_experts(exchange.config, exchange.world_size)
+    if exchange.world_size > 1:
+        return placed
+    held = tuple(exchange.local_experts)  # only some, on a SoloExchange
+    homes = {expert: ((0, local),) for local, expert in enumerate(held)}
+    return ExpertMap((held,), tuple(homes.get(e, ()) for e in range(len(placed.replicas))))
+
+
+def checked_map(exchange: Exchange, placement: Placement) -> ExpertMap:
+    config = exchange.config
+    if exchange.world_size == 1 and len(exchange.local_experts) < config.num_experts:
+        raise ConfigError(
+            f"this exchange serves only the experts {exchange.local_experts}: it has no placement"
+        )
+    return map_placement(config, exchange.world_size, placement)
+
+
+def first_room(exchange: Exchange, reserves: bool) -> tuple[int, ...]:
+    """Each rank's slots. Unless the layer `reserves` them all, its weights stay where they are."""
+    config, world, sizes = exchange.config, exchange.world_size, default_map(exchange).sizes
+    if world == 1 or not (reserves or config.spare_slots):
+        return sizes
+    first = config.shared_ranks
+    return sizes[:first] + (most_slots(config, world),) * (world - first)
+
+
+def _poll(
+    exchange: Exchange, courier: Courier, prepare: Callable[[], _Vote]
+) -> tuple[list[_Vote], Exception | None]:
+    """Every rank's vote, and the error to raise. If one rank has an error, all have."""
+    try:
+        own, error = prepare(), None
+    except Exception as cause:
+        own, error = _Vote(), exhaustion(cause) or cause
+    votes = [_Vote(*_WIRE.unpack(message)) for message in courier.gather(_WIRE.pack(*own))]
+    if error is None and (objection := _objection(votes, exchange.config.shared_ranks)):
+        error = ConfigError(f"{objection}; nothing has changed")
+    return votes, error
+
+
+def _objection(votes: Sequence[_Vote], shared_ranks: int) -> str | None:
+    if unable := [rank for rank, vote in enumerate(votes) if not vote.able]:
+        return f"rank {unable[0]} has refused the placement, and its error says why"
+    for rank in range(len(votes)):
+        if others := clashes([vote.stamp for vote in votes], rank):
+            return f"ranks {rank} and {min(others)} rebalance different layers"
+    for field, first, subject in (
+        ("placement", 0, "the placement"),
+        ("start", 0, "the placement in force"),
+        ("form", shared_ranks, "the experts' format or sizes"),
+    ):
+        for rank in range(first, len(votes)):
+            if getattr(votes[rank], field) != getattr(votes[first], field):
+                return f"ranks {first} and {rank} disagree on {subject}"
+    return None
+
+
+def agree_on(exchange: Exchange, placement: Placement) -> ExpertMap:
+    """For a new layer, by all ranks."""
+
+    def prepare() -> _Vote:
+        return _Vote(True, _digest(checked_map(exchange, placement).experts_of_rank))
+
+    with between_rounds(exchange) as courier:
+        _, error = _poll(exchange, courier, prepare)
+    if error is not None:
+        raise error
+    return checked_map(exchange, placement)
+
+
+def _slot_bytes(stacks: dict[str, Tensor], slot: int) -> list[Tensor]:
+    """Every format keeps an expert in one contiguous run of each tensor."""
+    return [stack.detach()[slot].view(-1).view(torch.uint8) for stack in stacks.values()]
+
+
+class Move:
+    """One rank's part in a rebalance. Until `_commit`, the old placement is whole."""
+
+    def __init__(self, exchange: Exchange, table: Table, experts: Experts) -> None:
+        self._exchange, self._table, self._experts = exchange, table, experts
+        self._old = table.placed
+        self._incoming: dict[int, list[Tensor]] = {}  # for each slot that changes its expert
+
+    def _prepare(self, placement: Placement, make_room: Callable[[int], int]) -> _Vote:
+        exchange, experts = self._exchange, self._experts
+        self._new = new = checked_map(exchange, placement)
+        slots = most_slots(exchange.config, exchange.world_size)
+        needs = zip(new.sizes, self._table.room, strict=True)
+        self._room = [room if size <= room else slots for size, room in needs]
+        stamp = make_room(self._room[exchange.rank])
+        stacks, before = experts._stacks(), self._old.experts_of_rank[exchange.rank]
+        for slot, expert in enumerate(new.experts_of_rank[exchange.rank]):
+            if before[slot : slot + 1] != (expert,):
+                self._incoming[slot] = [torch.empty_like(t) for t in _slot_bytes(stacks, slot)]
+        form = [(name, stack.dtype, tuple(stack.shape[1:])) for name, stack in stacks.items()]
+        size = sum(stack.shape[1:].numel() * stack.itemsize for stack in stacks.values())
+        digests = map(_digest, (new.experts_of_rank, self._old.experts_of_rank, form))
+        return _Vote(True, next(digests), next(digests), next(digests), stamp, size)
+
+    def _fetch(self, courier: Courier, expert_bytes: int) -> None:
+        """An expert that is new to its rank comes from the holder that has sent the fewest."""
+        own, stacks = self._exchange.rank, self._experts._stacks()
+        parcels, sent = [], Counter[int]()
+        for rank, experts in enumerate(self._new.experts_of_rank):
+            for slot, expert in enumerate(experts):
+                holders = dict(self._old.replicas[expert])
+                if rank not in holders:
+                    source = min(holders, key=sent.__getitem__)
+                    sent[source] += 1
+                    pieces = self._incoming[slot] if rank == own else []
+                    if source == own:
+                        pieces = _slot_bytes(stacks, holders[own])
+                    parcels.append(Parcel(source, rank, expert_bytes, pieces))
+                elif rank == own and slot in self._incoming:
+                    _copy(self._incoming[slot], _slot_bytes(stacks, holders[own]))
+        courier.deliver(parcels)
+
+    def _commit(self) -> None:
+        stacks = self._experts._stacks()
+        with torch.inference_mode():  # in which any tensor may be written
+            for slot, pieces in self._incoming.items():
+                _copy(_slot_bytes(stacks, slot), pieces)
+            self._table.write(self._new, self._room)
+        self._experts._hold(self._new.experts_of_rank[self._exchange.rank])
+
+    def run(self, placement: Placement, make_room: Callable[[int], int]) -> None:
+        """`make_room(slots)` readies the layer or raises, and returns its stamp."""
+        exchange = self._exchange
+        with between_rounds(exchange) as courier:
+            votes, error = _poll(exchange, courier, lambda: self._prepare(placement, make_room))
+            if error is None:
+                self._fetch(courier, votes[-1].expert_bytes)
+                self._commit()
+        if error is not None:
+            self._incoming.clear()  # the traceback would keep them
+            raise error
+
+
+def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
