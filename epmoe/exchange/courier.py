@@ -94,7 +94,7 @@ class Courier:
                         parcel.pieces, start, arrived.view(torch.uint8).view(-1)
                     ):
                         piece.copy_(rows)
-        exchange.combine(got.y, got)  # its handshake shows that every rank has come this far
+        exchange._round = None  # a dispatch needs no combine
         _wait_for_gpu(exchange)
 
     def _table_to(self, target: int) -> Table:

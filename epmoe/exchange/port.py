@@ -51,11 +51,17 @@ def new_layer_number(exchange: Exchange) -> int:
     return layer_bits(exchange._layers)
 
 
-def new_table(exchange: Exchange, placed: ExpertMap, room: Sequence[int], load: Tensor) -> Table:
-    """For a layer, whose rounds then count into `load`."""
+def new_table(
+    exchange: Exchange, placed: ExpertMap, room: Sequence[int], load: Tensor | None = None
+) -> Table:
+    """For a layer, whose rounds then count into `load`, or from zero."""
     alone = functools.partial(for_one_rank, exchange.config.num_experts)
     encode = alone if exchange.world_size == 1 else exchange._backend.encode
-    return Table(encode, placed, room, exchange.device, load)
+    with torch.inference_mode(False), jit.outside_capture(exchange.device):
+        # Copied from the host, so that it is there whichever stream the first round takes.
+        zeros = torch.zeros(exchange.config.num_experts, dtype=torch.int64, device="cpu")
+        load = (zeros if load is None else load).to(exchange.device)
+        return Table(encode, placed, room, exchange.device, load)
 
 
 def lend_table(exchange: Exchange, table: Table, slots: int) -> None:

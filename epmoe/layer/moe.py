@@ -87,10 +87,8 @@ class MoELayer(nn.Module):
         self._follows_config = placement is None
         room = first_room(exchange, reserves=placement is not None)
         experts._reserve(room[exchange.rank])
-        with torch.inference_mode(False):
-            load = torch.zeros(self._config.num_experts, dtype=torch.int64, device=self._device)
         self._path: Round = kind(exchange, self._modules, batch_invariant)
-        self._path.table = new_table(exchange, placed, room, load)
+        self._path.table = new_table(exchange, placed, room)
         # A rank that is short of slots can gain them, until a graph holds its weights' addresses.
         short = room[exchange.rank] < first_room(exchange, reserves=True)[exchange.rank]
         self._notes_capture, self._captured = short and self._device.type == "cuda", False

@@ -126,6 +126,20 @@ def test_stacked_experts_in_shards(ranks, saved, case):
     ranks.run(compare_with_probe, folder, {"placement": [[7, 0], [], [1, 2, 3, 0], [6, 5, 4]]})
 
 
+def load_with_a_placement(rank, folder):
+    probe, placement = load_file(folder / "probe.safetensors"), [[7, 0], [], [1, 2, 3], [6, 5, 4]]
+    x, expected = (probe[name][:8] for name in ("x", "out"))
+    with rank.exchange(small_config(spare_slots=1)) as exchange:
+        layer = MoELayer.from_pretrained(folder, LAYER, exchange, placement=placement)
+        assert layer.placement == placement and layer.local_experts == placement[rank.index]
+        out = layer(x)
+    torch.testing.assert_close(out, expected, atol=1e-5 * expected.abs().max().item(), rtol=0)
+
+
+def test_a_layer_loads_the_experts_of_its_own_placement(ranks, saved):
+    ranks.run(load_with_a_placement, saved("mixtral"))
+
+
 def test_shared_experts_on_ranks_of_their_own(ranks, device, saved):
     changes = {"shared_experts": 2, "shared_ranks": 2}
     ranks.run(compare_with_probe, saved("deepseek_v2"), changes, device=device)

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import pytest
 import torch
@@ -51,10 +51,10 @@ def assert_placed(layer, model, placement):
 
 
 FORMS = {
-    "bf16": ({"shared_experts": 1}, {"biased": True, "inner": 8}),
-    "fp8": ({"quantize": "fp8", "max_tokens": 64}, {"inner": 16}),
-    "mxfp4": ({"hidden": 64, "max_tokens": 64}, {"decoded": "mxfp4", "inner": 64}),
-    "int4": ({"hidden": 64, "max_tokens": 64}, {"decoded": "int4", "inner": 64}),
+    "bf16": ({"shared_experts": 1, "max_tokens": 16}, {"biased": True, "inner": 24}),
+    "fp8": ({"quantize": "fp8", "max_tokens": 64}, {}),
+    "mxfp4": ({"hidden": 320, "max_tokens": 64}, {"decoded": "mxfp4", "inner": 192}),
+    "int4": ({"hidden": 320, "max_tokens": 64}, {"decoded": "int4", "inner": 192}),
 }
 
 
@@ -81,7 +81,7 @@ def test_a_rebalance_moves_any_format_in_place_and_keeps_every_bit(rank, form):
 @on_ranks(4, transports=EVERY)
 def test_layers_of_one_exchange_have_their_own_placement_and_load(rank):
     config = make_config(spare_slots=7, max_tokens=64)
-    model, x = Form(config, rank.device, inner=8), tokens(rank, config, 7)
+    model, x = Form(config, rank.device, inner=24), tokens(rank, config, 7)
     weights, ids = epmoe.Router(model.router)(x, config.top_k)
     ids[0, 1] = -1
     counts = ids[ids >= 0].bincount(minlength=config.num_experts)
@@ -106,7 +106,7 @@ def test_layers_of_one_exchange_have_their_own_placement_and_load(rank):
 @on_ranks(4)
 def test_a_rank_grows_to_its_share_of_an_uneven_split(rank):
     config = make_config(max_tokens=64)
-    model, x = Form(config, rank.device, inner=8), tokens(rank, config, 6)
+    model, x = Form(config, rank.device, inner=24), tokens(rank, config, 6)
     with rank.exchange(config) as exchange:
         parts = model.parts(exchange)
         address = parts["experts"].down.data_ptr()
@@ -122,7 +122,7 @@ def test_a_rank_grows_to_its_share_of_an_uneven_split(rank):
 @on_ranks(4)
 def test_shared_ranks_keep_their_expert(rank):
     config = make_config(shared_experts=1, shared_ranks=1, spare_slots=2, max_tokens=64)
-    model, x = Form(config, rank.device, inner=8), tokens(rank, config, 6)
+    model, x = Form(config, rank.device, inner=24), tokens(rank, config, 6)
     placement = [[12, 11, 10, 9, 8], [0, 1, 2, 3, 12], [4, 5, 6, 7, 0]]
     with rank.exchange(config) as exchange:
         layer = build(model, exchange)
@@ -156,11 +156,14 @@ def test_a_world_of_one_reorders_its_experts(rank):
 @on_ranks(4)
 def test_a_bad_placement_is_refused_on_all_ranks(rank):
     config = make_config(spare_slots=4, max_tokens=64)
-    model, x = Form(config, rank.device, inner=8), tokens(rank, config, 6)
+    model, x = Form(config, rank.device, inner=24), tokens(rank, config, 6)
     crowded = [[*row, *range(4, 9 - len(row))] if r != 1 else row for r, row in enumerate(LINEAR)]
     odd = rank.index == 2
     with rank.exchange(config) as exchange:
-        layer, other = build(model, exchange), build(Form(config, rank.device, 8, seed=1), exchange)
+        layer, other = (
+            build(model, exchange),
+            build(Form(config, rank.device, 24, seed=1), exchange),
+        )
         expected = layer(x)
         for placement, message in (
             ([[*range(6)], [6], [7, 8, 9], [10, 11, 12]], "lists 6 experts, but a rank has 5"),
@@ -201,12 +204,12 @@ class InterruptedWrite(TorchFunctionMode):
 @on_ranks(1, 4, transports=("host", "symm_mem"))
 def test_a_rebalance_that_fails_midway_leaves_nothing_that_runs(rank):
     config = make_config(spare_slots=7, max_tokens=64)
-    model, x = Form(config, rank.device, inner=8), tokens(rank, config, 6)
+    model, x = Form(config, rank.device, inner=24), tokens(rank, config, 6)
     placement, fails = LOPSIDED if rank.size > 1 else [[*range(12, -1, -1)]], rank.index == 0
     with rank.exchange(config) as exchange:
         layer = build(model, exchange)
         # By then gate_up has been written.
-        with pytest.raises(KeyboardInterrupt) if fails else nullcontext():
+        with pytest.raises(KeyboardInterrupt) if fails else suppress(PeerError):
             with InterruptedWrite(layer.experts.down) if fails else nullcontext():
                 layer.rebalance(placement)
         rank.barrier()
@@ -219,7 +222,7 @@ def test_a_rebalance_that_fails_midway_leaves_nothing_that_runs(rank):
 @on_ranks(4)
 def test_states_and_copies_follow_a_rebalance(rank):
     config = make_config(spare_slots=7, max_tokens=64)
-    model, x = Form(config, rank.device, inner=8), tokens(rank, config, 6)
+    model, x = Form(config, rank.device, inner=24), tokens(rank, config, 6)
     with rank.exchange(dataclasses.replace(config, spare_slots=0)) as exchange:
         released = build(model, exchange).state_dict()
     with rank.exchange(config) as exchange:
@@ -231,7 +234,7 @@ def test_states_and_copies_follow_a_rebalance(rank):
             sharer(x)
         with pytest.raises(InputError, match="saved with experts"):
             layer.load_state_dict(released)
-        blank = build(Form(config, rank.device, 8, seed=1), exchange, LOPSIDED)
+        blank = build(Form(config, rank.device, 24, seed=1), exchange, LOPSIDED)
         blank.load_state_dict(layer.state_dict())
         twin.experts.down.zero_()
         twin.load_state_dict(dict(released), assign=True)
@@ -269,7 +272,7 @@ def test_a_graph_is_replayed_across_a_rebalance(rank):
 @on_ranks(4, transports=("symm_mem",))
 def test_a_captured_layer_does_not_grow(rank):
     config = make_config(max_tokens=64)
-    model, x = Form(config, rank.device, inner=8), tokens(rank, config, 6)
+    model, x = Form(config, rank.device, inner=24), tokens(rank, config, 6)
     with rank.exchange(config) as exchange:
         layer = build(model, exchange)
         expected = layer(x)

@@ -110,13 +110,9 @@ class EagerBackend(Backend):
     def _local_index(self) -> Tensor:
         return self.table.arrays["local_index"]
 
-    def _count_load(self, experts: Tensor, served: Tensor) -> None:
-        """Both are [T, pairs]. The host waits for nothing."""
-        routed = slice(self._config.top_k)
-        index, ones = experts[:, routed].clamp(min=0).flatten(), served[:, routed].flatten().long()
-        for load in self._expert_load, self.table.load:
-            if load is not None:
-                load.index_add_(0, index, ones)
+    def _count_for_layer(self, experts: Tensor, served: Tensor) -> None:
+        if (load := self.table.load) is not None:
+            load.index_add_(0, experts.clamp(min=0).flatten(), served.flatten().long())
 
     def _range(self, length: int) -> Tensor:
         return torch.arange(length, device=self._device)
@@ -142,8 +138,11 @@ class EagerBackend(Backend):
         nth_on_rank = (ranks[:, :, None] == ranks[:, None, :]).tril().sum(2)
         ranks = ranks.masked_fill(nth_on_rank > self._capacity[ranks], -1)
         served = ranks >= 0
+        self._count_for_layer(experts[:, :top_k], served[:, :top_k])
         self._note_bad_ids(ids, active & (ids != -1) & ~served[:, :top_k])
-        self._count_load(experts, served)
+        self._expert_load += experts[:, :top_k][served[:, :top_k]].bincount(
+            minlength=config.num_experts
+        )
 
         replica, order = (ranks * self._most_local + local)[served].sort(stable=True)
         counts = replica.bincount(minlength=self._world * self._most_local)
