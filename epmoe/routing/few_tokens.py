@@ -17,6 +17,7 @@ from epmoe.routing import logits, selection
 NO_ROUTING = Routing(0, False, 0, 0)
 _PATH = Path(__file__).with_suffix(".cu")
 RouterParams = jit.declared_struct(_PATH.with_name("logits.cuh"), "RouterParams")
+_COUNTERS = 32  # a cache line; one for every 16 tokens
 
 
 class RouterTensors(NamedTuple):
@@ -51,7 +52,13 @@ def example_sources(arch: str) -> list[jit.KernelSource]:
 class FewTokenRouter:
     """For up to `max_tokens` tokens. It holds its weights' addresses, not the tensors."""
 
-    COUNTERS = logits.MOST_FEW_TOKENS // 16  # int32 zeros, which a launch leaves so
+    @staticmethod
+    def first_state(config: MoEConfig, device: torch.device) -> Tensor:
+        """What lasts from launch to launch: the counters, then the logits, unwritten."""
+        scores = logits.few_tokens(config.num_experts, config.hidden) * config.num_experts
+        state = torch.full((_COUNTERS + scores,), -1, dtype=torch.int32, device=device)
+        state[:_COUNTERS].zero_()
+        return state
 
     def __init__(
         self,
@@ -59,7 +66,7 @@ class FewTokenRouter:
         top_k: int,
         logits_dtype: torch.dtype,
         options: dict[str, Any],
-        counters: Tensor,
+        state: Tensor,
         quantizes: bool,
     ) -> None:
         """If it `quantizes`, each launch also leaves x in FP8, and its scales, at `quantized`."""
@@ -76,8 +83,9 @@ class FewTokenRouter:
             logit_bias_type=0 if logit_bias is None else jit.FLOAT_TYPES[logit_bias.dtype],
         )
         (kernel,) = jit.load_kernels([_source(weight.dtype, hidden, self.constants)], weight.device)
-        self._launch = jit.Launch(kernel, 1, logits.THREADS)
-        self._launch.args.router, self._launch.args.finished = self.params, counters.data_ptr()
+        self._launch = jit.Launch(kernel, 1, logits.THREADS, 16 * experts * logits_dtype.itemsize)
+        args, start = self._launch.args, state.data_ptr()
+        args.router, args.started, args.scores = self.params, start, start + 4 * _COUNTERS
         # More tokens go through `Router`, perhaps first while a graph is captured.
         logits.load(weight, logits_dtype if logit_bias is None else torch.float32)
         selection.load(experts, top_k, logits_dtype, bias, weight.device, **rule)
@@ -85,8 +93,8 @@ class FewTokenRouter:
         self._experts = experts
         self._quantized_vectors = quantizes * fp8_groups(hidden) * FP8_GROUP // 8
         self.quantized: tuple[int, int] | None = None
-        # In scratch memory: the weights, the ids, the logits, x in FP8, and its scales.
-        sizes = 4 * top_k, 4 * top_k, 4 * experts, hidden * quantizes, 4 * fp8_groups(hidden)
+        # In scratch memory: the weights, the ids, x in FP8, and its scales.
+        sizes = 4 * top_k, 4 * top_k, hidden * quantizes, 4 * fp8_groups(hidden)
         *self._starts, self.scratch_bytes = itertools.accumulate(
             -(-most * size // 256) * 256 for size in sizes
         )
@@ -100,7 +108,7 @@ class FewTokenRouter:
         launch, args = self._launch, self._launch.args
         if (tokens, scratch) != self._prepared_for:
             self._prepared_for = tokens, scratch
-            ids, args.scores, codes, scales = (scratch + start for start in self._starts)
+            ids, codes, scales = (scratch + start for start in self._starts)
             args.tokens, args.weights, args.ids = tokens, scratch, ids
             if self._quantized_vectors:
                 args.codes, args.scales = self.quantized = codes, scales

@@ -103,6 +103,23 @@ DEVICE float project_one(const uint4* x, const uint4* weight, u32 expert) {
   return total;
 }
 
+// One poll of a token's fp32 logits by one warp, which copies them to `row`. Returns the first
+// expert from `start` on, and round the end, whose logit is UNWRITTEN; EXPERTS if there is none.
+template <class Logit> DEVICE u32 poll(const u32* words, Logit* row, u32 start = 0) {
+  constexpr u32 PASSES = ceil_div(EXPERTS, 32);
+  u32 seen[PASSES], gap = EXPERTS;
+#pragma unroll
+  for (u32 i = 0, e = threadIdx.x % 32; i < PASSES; ++i, e += 32)
+    seen[i] = e < EXPERTS ? ld_relaxed_gpu(words + e) : 0;
+#pragma unroll
+  for (u32 i = 0, e = threadIdx.x % 32; i < PASSES; ++i, e += 32) {
+    if (seen[i] == UNWRITTEN) gap = min(gap, (e + EXPERTS - start) % EXPERTS);
+    if (e < EXPERTS) row[e] = from_float<Logit>(__uint_as_float(seen[i]));
+  }
+  gap = __reduce_min_sync(ALL_LANES, gap);
+  return gap == EXPERTS ? EXPERTS : (start + gap) % EXPERTS;
+}
+
 }  // namespace logits
 
 // A layer's router, for kernels that both project and select.

@@ -10,7 +10,6 @@ from epmoe import jit
 from epmoe.checks import is_dense
 
 THREADS = 512
-MOST_FEW_TOKENS = 256
 
 
 def few_tokens(experts: int, hidden: int) -> int:
@@ -18,7 +17,7 @@ def few_tokens(experts: int, hidden: int) -> int:
 
     It reads x again for every 8 experts. Up to about 12 MB from L2, that beats a BLAS's 5 us.
     """
-    return max(32, min(MOST_FEW_TOKENS, 2**21 // (experts * hidden) * 16))
+    return max(32, min(256, 2**21 // (experts * hidden) * 16))
 
 
 def grid(tokens: int, experts: int) -> int:

@@ -57,7 +57,7 @@ def required(source, arch):
     if kernel == "waves":
         return SIGNAL + [("finish_wave", "atom.acq_rel.gpu"), ("finish_wave", RELEASE)] + pdl
     if kernel == "route_few":
-        return [("is_last_to_finish", "atom.acq_rel.gpu"), *pdl]
+        return pdl
     if kernel == "one_token":
         return [("show_operand_to_wgmma", "fence.proxy.async.shared::cta"), *pdl]
     needs = list(BETWEEN_GEMMS)

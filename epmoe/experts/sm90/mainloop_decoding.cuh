@@ -1,5 +1,5 @@
 // The main loop for weights that are narrower than the 16-bit tokens. Each warp decodes its rows in
-// registers, from which wgmma takes its A operand. While one step's wgmmas run, it decodes the next.
+// registers, from which wgmma takes its A operand. As one step's wgmmas run, it decodes the next.
 //
 // No wgmma is in flight from one stage to the next. ptxas would reserve its fragments in the whole
 // kernel, for each width of the loop, run out of registers and serialise every wgmma.

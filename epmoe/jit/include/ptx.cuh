@@ -100,11 +100,11 @@ DEVICE void st_relaxed_gpu(u32* address, u32 value) {
 
 // Not atomicAdd: the compiler aggregates that across the warp, with a shuffle that stalls until the
 // result is back.
-DEVICE u32 atom_relaxed_gpu_inc(u32* counter) {
+DEVICE u32 atom_relaxed_gpu_inc(u32* counter, u32 last = 0xfffffffe) {
   u32 before;
-  asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], 0xfffffffe;"
+  asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], %2;"
                : "=r"(before)
-               : "l"(counter)
+               : "l"(counter), "r"(last)
                : "memory");
   return before;
 }

@@ -12,6 +12,10 @@ DEVICE float to_float(float value) { return value; }
 DEVICE float to_float(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
 DEVICE float to_float(fp16 value) { return fp16_to_float(value.bits); }
 
+// For values that are their own flags: a NaN that neither arithmetic nor a conversion gives, in
+// fp32 or as two 16-bit values.
+constexpr u32 UNWRITTEN = ~0u;
+
 // For an array whose type is known only at run time. Loading and converting are apart, so that
 // nothing stalls on the load before the value is needed.
 enum FloatType { FLOAT_FP32, FLOAT_BF16, FLOAT_FP16 };

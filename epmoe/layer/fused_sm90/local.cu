@@ -102,7 +102,9 @@ DEVICE void sum_results(const SharedStorage& s, const LocalPairs& pairs, const L
   const bool leads = threadIdx.x == 128 * CONSUMERS - 1;
   if (leads) red_release_gpu_add(progress, own);
   SumItem item(pairs, call, index);
-  if (leads) spin_until([&] { return ld_acquire_gpu(progress) == all; });
+  // With pauses, or the polls would delay the additions.
+  const auto done = [&] { return ld_acquire_gpu(progress) == all || (__nanosleep(200), false); };
+  if (leads) spin_until(done);
   __syncwarp();
   first_warpgroups_sync<CONSUMERS>();
   if (leads && atomicInc(progress + 1, gridDim.x - 1) == gridDim.x - 1) *progress = 0;

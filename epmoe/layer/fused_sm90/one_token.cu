@@ -156,10 +156,12 @@ DEVICE void run_gemms(SharedStorage& s, const OneToken& p, const Schedule& sched
                       WeightStream& stream) {
   for (Position at;; ++at.tile) {
     const bool exists = schedule.settle(at);
+    const bool begins_gemm2 = at.in_gemm2 && at.tile == 0;
+    if (!exists && !begins_gemm2) break;
     const Groups groups = schedule.groups(at);
     GroupScales scales;
     scales.load(p, at, groups, 0);
-    if (at.in_gemm2 && at.tile == 0) {
+    if (begins_gemm2) {
       first_warpgroups_sync<CONSUMERS>();  // x is no longer needed
       stream.fill(true);
       load_intermediate(s, p, schedule.pairs);
@@ -195,6 +197,7 @@ extern "C" __global__ void __launch_bounds__(MATH_THREADS + 32, 1)
               const __grid_constant__ LocalCombine call) {
   extern __shared__ __align__(1024) u8 smem[];
   SharedStorage& s = *reinterpret_cast<SharedStorage*>(smem);
+  const TokenLogits token_logits(p);
   const u32 warp = warp_uniform(warp_id());
   const bool is_math = warp < MATH_WARPS, leads = threadIdx.x == MATH_THREADS;
   if (is_math && elect_one_sync()) {
@@ -206,7 +209,6 @@ extern "C" __global__ void __launch_bounds__(MATH_THREADS + 32, 1)
     const u32 first = claim(p);
     s.chunks[0] = first % (2 * CTAS), s.set = first / (2 * CTAS);
   }
-  const TokenLogits token_logits(p);
   pdl_wait();
 
   const bool routes = p.router.weight;

@@ -32,8 +32,6 @@ constexpr u32 X_KIB = ceil_div(ATOMS<Gemm1>, 8);
 constexpr u32 INTERMEDIATE_KIB = ATOMS<Gemm2> * INTERMEDIATE_ATOM_BYTES / 1024;
 constexpr u32 OPERAND_KIB = X_KIB > INTERMEDIATE_KIB ? X_KIB : INTERMEDIATE_KIB;
 
-// A NaN that neither arithmetic nor a conversion gives, in fp32 or as two 16-bit values.
-constexpr u32 UNWRITTEN = ~0u;
 // A set is the intermediate rows [pair, I], in fp32 if they have yet to be quantised, then the
 // logits in fp32.
 constexpr u32 INTERMEDIATE_VECTORS = TOP_K * INTERMEDIATE / (SCALED ? 4 : 8);

@@ -7,7 +7,7 @@
 
 // A CTA that is not resident computes nothing. So after so many polls a waiting CTA starts to
 // compute the missing logits itself.
-constexpr u32 PATIENCE = JIT_PATIENCE, PAUSE_NS = 200;
+constexpr u32 PATIENCE = JIT_PATIENCE, PAUSE_NS = 100;
 
 class TokenLogits {
  public:
@@ -43,25 +43,14 @@ class TokenLogits {
   }
 
   DEVICE void poll(SharedStorage& s, u32* words) const {
-    constexpr u32 EXPERTS = logits::EXPERTS, PASSES = ceil_div(EXPERTS, 32);
-    const u32 start = blockIdx.x * EXPERTS / CTAS;  // so that CTAs help with different ones
+    // So that CTAs help with different logits.
+    const u32 start = blockIdx.x * logits::EXPERTS / CTAS;
 #pragma unroll 1
     for (u32 polls = 0;; ++polls) {
       __nanosleep(PAUSE_NS);
-      u32 seen[PASSES], gap = EXPERTS;  // from `start` to the first missing logit
-#pragma unroll
-      for (u32 i = 0, e = lane_id(); i < PASSES; ++i, e += 32)
-        seen[i] = e < EXPERTS ? ld_relaxed_gpu(words + e) : 0;
-#pragma unroll
-      for (u32 i = 0, e = lane_id(); i < PASSES; ++i, e += 32) {
-        if (seen[i] == UNWRITTEN) gap = min(gap, (e + EXPERTS - start) % EXPERTS);
-        if (e < EXPERTS) s.logits[e] = from_float<selection::Logit>(__uint_as_float(seen[i]));
-      }
-      gap = __reduce_min_sync(ALL_LANES, gap);
-      if (gap == EXPERTS) return;
-      if (polls < PATIENCE) continue;
-      const u32 missing = (start + gap) % EXPERTS;
-      st_relaxed_gpu(words + missing, __float_as_uint(compute(missing)));
+      const u32 missing = logits::poll(words, s.logits, start);
+      if (missing == logits::EXPERTS) return;
+      if (polls >= PATIENCE) st_relaxed_gpu(words + missing, __float_as_uint(compute(missing)));
     }
   }
 };

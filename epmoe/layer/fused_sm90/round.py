@@ -81,7 +81,7 @@ class FusedRound(Round):
         super().__init__(exchange, parts, batch_invariant)
         self._wants_fp8_x = exchange.world_size == 1 and exchange.config.quantize == "fp8"
         self._forms = _form(parts["experts"]), _form(parts.get("shared"))
-        self._router_counters = self._zeros(FewTokenRouter.COUNTERS)
+        self._router_state = FewTokenRouter.first_state(self._config, self._device)
         self._shared_counters: dict[int, Tensor] = {}
         self._follow_weights(parts)
 
@@ -111,7 +111,7 @@ class FusedRound(Round):
             followed = all(isinstance(t, nn.Parameter | None) for t in tensors)
             if followed and not self._invariant and tensors.serve(config, self._device):
                 form = config.top_k, router._logits_dtype(config.dtype), router._options
-                memory = self._router_counters, self._wants_fp8_x
+                memory = self._router_state, self._wants_fp8_x
                 self._router = FewTokenRouter(tensors, *form, *memory)
                 self._router_bytes = aligned(self._router.scratch_bytes)
         self._marks = _fingerprint(parts)

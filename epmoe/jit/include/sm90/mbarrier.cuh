@@ -1,26 +1,12 @@
 // mbarrier, and the election of the one lane that drives it.
 #pragma once
 #include "sm90/cluster.cuh"
+#include "spin.cuh"
 
 DEVICE bool elect_one_sync() {
   u32 elected;
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
   return elected;
-}
-
-// In seconds, roughly. A kernel whose CTAs may wait for a peer adds that wait's own deadline.
-#ifndef SPIN_LIMIT
-#define SPIN_LIMIT 60
-#endif
-
-// For waits on CTAs of the same launch that are already running. Only a defect can make one last,
-// so it then traps.
-template <class Done> DEVICE void spin_until(Done done) {
-  if (done()) return;
-  const u32 start = globaltimer() >> 30;
-  while (!done()) {
-    if (u32(globaltimer() >> 30) - start > SPIN_LIMIT) __trap();
-  }
 }
 
 struct MBarrier {
