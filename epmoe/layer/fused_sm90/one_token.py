@@ -48,7 +48,8 @@ def tiled_for_one_token(staged: Shape, config: MoEConfig) -> Shape | None:
         n * staged.operand.itemsize % 128 == 0 for n in (staged.hidden, staged.intermediate)
     )
     known = staged.format in (PLAIN, BLOCK_FP8) and staged.dtype.itemsize == 2
-    fitting = range(1, _TILING.max_stages + 1)
+    # More loads in flight delay the polls between the GEMMs, which costs FP8 more than it gains.
+    fitting = range(1, _TILING.max_stages + 1 - (staged.format is BLOCK_FP8))
     stages = sum(_smem_bytes(config, staged, n) <= SMEM_BYTES for n in fitting)
     fits = config.top_k <= 16 and stages >= 2
     if not (whole_atoms and known and staged.splits == (1, 1) and fits):
