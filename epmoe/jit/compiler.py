@@ -100,9 +100,13 @@ def _run_nvrtc(source: KernelSource, arch: str, target: str, *options: str) -> b
         return bytes(content)
 
     try:
-        if nvrtc.nvrtcCompileProgram(program, len(flags), list(map(os.fsencode, flags)))[0]:
-            log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
+        (failed,) = nvrtc.nvrtcCompileProgram(program, len(flags), list(map(os.fsencode, flags)))
+        log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
+        if failed:
             raise Error(f"{name} did not compile for {arch}:\n{log}")
+        if "wgmma.mma_async instructions are serialized" in log:
+            version = _compiler_version()
+            warnings.warn(f"NVRTC {version} serialises {name}'s wgmmas, slowing it", stacklevel=1)
         return fetch(target)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
@@ -147,7 +151,7 @@ def _cached_cubin(source: KernelSource, arch: str) -> bytes:
         stored = cached.read_bytes()
         if hashlib.sha256(stored[32:]).digest() == stored[:32]:
             return stored[32:]
-    cubin = _run_nvrtc(source, arch, "CUBIN")
+    cubin = _run_nvrtc(source, arch, "CUBIN", "--ptxas-options=-v")
     _store(cached, cubin)
     return cubin
 

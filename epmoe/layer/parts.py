@@ -12,6 +12,7 @@ from epmoe.config import FLOAT_DTYPES
 from epmoe.errors import ConfigError, Error, InputError
 from epmoe.experts.ffn import solve
 from epmoe.experts.problem import Problem, Weights, check_weights
+from epmoe.formats import FORMATS
 from epmoe.labels import labelled
 from epmoe.layer.state import Ids, Part, read_ids, write_ids
 from epmoe.quantization import dequantize
@@ -149,7 +150,7 @@ class Experts(Part):
         return Weights._make(map(self._parameter, Weights._fields))
 
     def _own_dtype(self) -> tuple[str, ...]:
-        cast = self._weights.format.scales_have_model_dtype
+        cast = any(f.scales_have_model_dtype for f in FORMATS if self.down.dtype in f.storage)
         return ("gate",) if cast else ("gate", "gate_up_scales", "down_scales")
 
     def _form(self) -> list[object]:

@@ -11,7 +11,7 @@ using Logit = JIT_LOGIT;
 using Bias = JIT_BIAS;
 constexpr int EXPERTS = JIT_EXPERTS;
 constexpr int TOP_K = JIT_TOP_K;
-constexpr Scoring SCORING = Scoring::JIT_SCORING;
+constexpr Scoring SCORING = JIT_SCORING;
 constexpr bool SOFTMAX = SCORING == Scoring::SOFTMAX;  // the others score each logit by itself
 constexpr bool RENORMALIZE = JIT_RENORMALIZE;
 constexpr bool BIASED = JIT_BIASED;

@@ -194,7 +194,7 @@ def _source(
     chunk = math.gcd(share, group_size, 16 // dtype.itemsize)
     constants: Constants = {
         **{name.upper(): value for name, value in rule._asdict().items()},
-        "SCORING": rule.scoring.upper(),
+        "SCORING": f"Scoring::{rule.scoring.upper()}",
         "LOGIT": dtype_name(dtype),
         "BIASED": bias_dtype is not None,
         "BIAS": dtype_name(bias_dtype or torch.float32),

@@ -40,6 +40,7 @@ def test_no_kernel_is_left_out():
     assert listed == set(PACKAGE.rglob("*.cu"))
 
 
+@pytest.mark.filterwarnings("error:NVRTC .* serialises")
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_every_kernel_compiles(arch):
     """And none spills, or it would be refused."""

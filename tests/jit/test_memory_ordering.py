@@ -140,6 +140,8 @@ def test_weakening_any_call_fails_that_check(tmp_path, monkeypatch, path, line, 
     monkeypatch.setattr(compiler, "_PACKAGE", copy)
     function = function_at(path, line)
     users = [s for s in ordered_sources("sm_90a") if function in dict(required(s, "sm_90a"))]
+    if path.name.startswith("mainloop_"):  # several have a function of the same name
+        users = [s for s in users if path.name in s.constants["MAINLOOP_HEADER"]]
     assert users, f"no kernel is required to have the ordering in {function}"
     for source in {source.entry: source for source in users}.values():
         with pytest.raises(AssertionError, match=source.path.name):

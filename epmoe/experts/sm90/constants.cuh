@@ -21,6 +21,7 @@ constexpr bool GATHERED = JIT_GATHERED;
 
 // The weight format, from its entry in formats.py.
 #define MAINLOOP_HEADER JIT_MAINLOOP_HEADER               // defines `Consumer` and `weight_scales`
+#define DECODER JIT_DECODER                               // of decoders.cuh, or void
 constexpr u32 OPERAND_BYTES = JIT_OPERAND_BYTES;          // of a value in x and in intermediate
 constexpr u32 WEIGHT_ATOM_BYTES = JIT_WEIGHT_ATOM_BYTES;  // of a weight row, for 128 bytes of x
 // If not 0, weights and their scales lie in strips of 8 rows, as packing.py describes.

@@ -50,6 +50,7 @@ def example_sources(arch: str) -> list[jit.KernelSource]:
     )
     decoded = (
         (Shape(torch.bfloat16, 7168, 2048, format=INT4), DECODING_MANY),
+        (Shape(torch.bfloat16, 7168, 2048, format=INT4), DECODING_FEW),
         (Shape(*gpt_oss, format=MXFP4), DECODING_FEW),
         (Shape(torch.bfloat16, 80, 16, "situ", format=CHANNEL_FP8), DECODING_FEW),
     )

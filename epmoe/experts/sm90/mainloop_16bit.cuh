@@ -4,6 +4,7 @@
 
 struct PlainLoop {
   static constexpr u32 OPERAND_REGISTERS = 0;
+  static constexpr int NARROW_TOKENS = 0;
   static constexpr float SUM_FACTOR = 1;
 
   template <int TOKENS>

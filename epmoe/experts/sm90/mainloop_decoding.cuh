@@ -9,7 +9,8 @@
 
 template <class Decoder> struct DecodingLoop {
   static constexpr float SUM_FACTOR = Decoder::SUM_FACTOR;
-  static constexpr u32 OPERAND_REGISTERS = BLOCK_M > 64 ? 16 : 32;
+  static constexpr u32 OPERAND_REGISTERS = 48;  // two steps' fragments, and what they come from
+  static constexpr int NARROW_TOKENS = 48;
 
   // A step is so many groups of 32 weights along K, of one slice. Long ones have less overhead, but
   // beside large accumulators two of them do not fit. A stage has an even number of steps.
@@ -74,4 +75,4 @@ template <class Decoder> struct DecodingLoop {
   }
 };
 
-using Consumer = WeightsAsA<DecodingLoop<JIT_DECODER>>;
+using Consumer = WeightsAsA<DecodingLoop<DECODER>>;

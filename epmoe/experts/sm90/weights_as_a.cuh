@@ -13,7 +13,7 @@ template <class G> DEVICE const float* weight_scales(const Params&, const Tile&,
 }
 
 // `Loop` has `multiply<TOKENS>`, the OPERAND_REGISTERS that it holds, and the SUM_FACTOR by which
-// its sums are too small.
+// its sums are too small. Up to its NARROW_TOKENS, widths go in steps of 8.
 template <class Loop> class WeightsAsA {
   static constexpr u32 PRODUCERS = (2 + GATHER_WARPS) / 4;  // warpgroups
   static constexpr u32 EVEN_SHARE = 512 / (CONSUMERS + PRODUCERS) / 8 * 8;  // of 64 K registers
@@ -73,6 +73,9 @@ template <class Loop> class WeightsAsA {
   DEVICE void choose_width(SharedStorage& s, PipelineState& pipe, u32 rows, u32 k_blocks,
                            bool gathered) {
     constexpr int MIDDLE = (LOW + HIGH) / 32 * 16;
+    if constexpr (LOW == HIGH && LOW % 16 == 0 && LOW <= Loop::NARROW_TOKENS) {
+      if (rows <= LOW - 8) return choose_width<LOW - 8, LOW - 8>(s, pipe, rows, k_blocks, gathered);
+    }
     if constexpr (LOW == HIGH) {
       Loop::template multiply<LOW>(accumulators, warpgroup, s, pipe, k_blocks, gathered);
     } else if (rows <= MIDDLE) {

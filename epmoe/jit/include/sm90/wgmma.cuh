@@ -7,8 +7,11 @@
 // 8j + 2 (t % 4) + c. A smaller N uses a prefix of the same registers.
 using Accumulator = float[128];
 
-#define ACC_16 "%3,%4,%5,%6,%7,%8,%9,%10"
+#define ACC_8 "%3,%4,%5,%6"
+#define ACC_16 ACC_8 ",%7,%8,%9,%10"
+#define ACC_24 ACC_16 ",%11,%12,%13,%14"
 #define ACC_32 ACC_16 ",%11,%12,%13,%14,%15,%16,%17,%18"
+#define ACC_40 ACC_32 ",%19,%20,%21,%22"
 #define ACC_48 ACC_32 ",%19,%20,%21,%22,%23,%24,%25,%26"
 #define ACC_64 ACC_48 ",%27,%28,%29,%30,%31,%32,%33,%34"
 #define ACC_80 ACC_64 ",%35,%36,%37,%38,%39,%40,%41,%42"
@@ -26,8 +29,11 @@ using Accumulator = float[128];
 
 #define BIND_4(i) "+f"(acc[i]), "+f"(acc[i + 1]), "+f"(acc[i + 2]), "+f"(acc[i + 3])
 #define BIND_8(i) BIND_4(i), BIND_4(i + 4)
+#define BOUND_8 BIND_4(0)
 #define BOUND_16 BIND_8(0)
+#define BOUND_24 BOUND_16, BIND_4(8)
 #define BOUND_32 BOUND_16, BIND_8(8)
+#define BOUND_40 BOUND_32, BIND_4(16)
 #define BOUND_48 BOUND_32, BIND_8(16)
 #define BOUND_64 BOUND_48, BIND_8(24)
 #define BOUND_80 BOUND_64, BIND_8(32)
@@ -88,6 +94,7 @@ using Fragment = u32[4];
 template <class T, int N>
 DEVICE void wgmma_16bit(Accumulator& acc, const Fragment& weights, u64 tokens, u32 accumulate) {
   u32 unused = 0;
+  WGMMA_RS_IF(8, 7, 8, 9, 10) WGMMA_RS_IF(24, 15, 16, 17, 18) WGMMA_RS_IF(40, 23, 24, 25, 26)
   WGMMA_RS_IF(16, 11, 12, 13, 14) WGMMA_RS_IF(32, 19, 20, 21, 22)
   WGMMA_RS_IF(48, 27, 28, 29, 30) WGMMA_RS_IF(64, 35, 36, 37, 38)
   WGMMA_RS_IF(80, 43, 44, 45, 46) WGMMA_RS_IF(96, 51, 52, 53, 54)
