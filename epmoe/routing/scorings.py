@@ -8,6 +8,10 @@ from torch import Tensor
 FLOAT32_MAX = torch.finfo(torch.float32).max
 _SOFTPLUS_TAIL = 20.0  # beyond it softplus(x) is x, or exp(x) on the left, in fp32
 
+# MKL sets itself up in its first call. If that call has several threads, one may compute with four
+# digits only, so make it now with one.
+torch.ones(1, device="cpu").exp()
+
 
 def shares(terms: Tensor) -> Tensor:
     total = terms.sum(1, keepdim=True)

@@ -101,20 +101,22 @@ struct E2m1Codes {
 
 struct Int4Codes {
   static DEVICE void widen(u32 word, u32 scales, u32 group, u32 (&pairs)[4]) {
+    const u32 scale = both_from(scales, group);
+    // In bf16: the factors of the codes in bits 0 to 3 and 4 to 7, where the least subnormal is
+    // 2^-133; and -8 times the scale.
+    const u32 factors = times(scale, power_of_two(133 - 32) - (4 << 7 << 16));
+    const u32 offset = times(scale, power_of_two(3 - 32) | twice(0x8000));
 #pragma unroll
     for (u32 j = 0; j < 4; ++j) {
       const int shift = j % 2 * 4;
       const u32 tiny = word >> j / 2 * 8 & twice(15 << shift);
       if constexpr (IS_BF16) {
-        // code * scale - 8 * scale, rounded once. The least subnormal is 2^-133.
-        const u32 factors = times(scales, power_of_two(133 - 32 - shift));
-        const u32 offsets = times(scales, power_of_two(3 - 32) | twice(0x8000));
-        pairs[j] = times_plus(tiny, both_from(factors, group), both_from(offsets, group));
+        pairs[j] = times_plus(tiny, both_from(factors, j % 2), offset);  // so it is rounded once
       } else {
         // In the mantissa of 1024 the bits count units. -1032 and -72 take that and the 8 away.
         const u32 minus = twice(shift ? 0xd480 : 0xe408);
         const u32 value = times_plus(tiny | power_of_two(10), power_of_two(-shift), minus);
-        pairs[j] = times(value, both_from(scales, group));
+        pairs[j] = times(value, scale);
       }
     }
   }

@@ -28,6 +28,8 @@ template <class Decoder> struct DecodingLoop {
                               PipelineState& pipe, u32 k_blocks, bool gathered) {
     using Step = StepOf<TOKENS>;
     constexpr u32 STEP_GROUPS = Step::GROUPS, STEPS = Step::PER_STAGE;
+    // Four consumers' widest tile has room for one step only. Three others run while it decodes.
+    constexpr bool OVERLAPS = CONSUMERS < 4 || TOKENS < 128;
     // The warp's 16 rows in the first slice.
     const Decoder decoder(64 * SLICES * warpgroup + threadIdx.x / 32 % 4 * 16);
     typename Decoder::Atom stored;
@@ -60,7 +62,7 @@ template <class Decoder> struct DecodingLoop {
                                      tokens + 2 * i, k_block || step.atom || step.group || i);
         }
         wgmma_commit();
-        if (n) wgmma_wait<1>();
+        if (n || !OVERLAPS) wgmma_wait<OVERLAPS>();
         if (n + 1 < STEPS) decode(n + 1);
       }
       pipe.advance();
