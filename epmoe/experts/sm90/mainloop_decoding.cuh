@@ -72,7 +72,7 @@ template <class Decoder> struct DecodingLoop {
     }
     // So the registers of the tokens that the tile lacks are free during the loop.
 #pragma unroll
-    for (u32 i = SLICES * TOKENS / 2; i < SLICES * BLOCK_M / 2 && STEP_GROUPS > 1; ++i)
+    for (u32 i = SLICES * TOKENS / 2; i < SLICES * BLOCK_M / 2; ++i)
       accumulators[i % SLICES][i / SLICES] = 0;
   }
 };
