@@ -1,5 +1,5 @@
 // The main loop for weights that are narrower than the 16-bit tokens. Each warp decodes its rows in
-// registers, from which wgmma takes its A operand. While one step's wgmmas run, it decodes the next.
+// registers, from which wgmma takes its A operand. As one step's wgmmas run, it decodes the next.
 //
 // No wgmma is in flight from one stage to the next. ptxas would reserve its fragments in the whole
 // kernel, for each width of the loop, run out of registers and serialise every wgmma.
@@ -9,7 +9,8 @@
 
 template <class Decoder> struct DecodingLoop {
   static constexpr float SUM_FACTOR = Decoder::SUM_FACTOR;
-  static constexpr u32 OPERAND_REGISTERS = BLOCK_M > 64 ? 16 : 32;
+  static constexpr u32 OPERAND_REGISTERS = 48;  // two steps' fragments, and what they come from
+  static constexpr int NARROW_TOKENS = 48;
 
   // A step is so many groups of 32 weights along K, of one slice. Long ones have less overhead, but
   // beside large accumulators two of them do not fit. A stage has an even number of steps.
@@ -27,6 +28,8 @@ template <class Decoder> struct DecodingLoop {
                               PipelineState& pipe, u32 k_blocks, bool gathered) {
     using Step = StepOf<TOKENS>;
     constexpr u32 STEP_GROUPS = Step::GROUPS, STEPS = Step::PER_STAGE;
+    // Four consumers' widest tile has room for one step only. Three others run while it decodes.
+    constexpr bool OVERLAPS = CONSUMERS < 4 || TOKENS < 128;
     // The warp's 16 rows in the first slice.
     const Decoder decoder(64 * SLICES * warpgroup + threadIdx.x / 32 % 4 * 16);
     typename Decoder::Atom stored;
@@ -59,7 +62,7 @@ template <class Decoder> struct DecodingLoop {
                                      tokens + 2 * i, k_block || step.atom || step.group || i);
         }
         wgmma_commit();
-        if (n) wgmma_wait<1>();
+        if (n || !OVERLAPS) wgmma_wait<OVERLAPS>();
         if (n + 1 < STEPS) decode(n + 1);
       }
       pipe.advance();
@@ -69,9 +72,9 @@ template <class Decoder> struct DecodingLoop {
     }
     // So the registers of the tokens that the tile lacks are free during the loop.
 #pragma unroll
-    for (u32 i = SLICES * TOKENS / 2; i < SLICES * BLOCK_M / 2 && STEP_GROUPS > 1; ++i)
+    for (u32 i = SLICES * TOKENS / 2; i < SLICES * BLOCK_M / 2; ++i)
       accumulators[i % SLICES][i / SLICES] = 0;
   }
 };
 
-using Consumer = WeightsAsA<DecodingLoop<JIT_DECODER>>;
+using Consumer = WeightsAsA<DecodingLoop<DECODER>>;
