@@ -1,5 +1,6 @@
 """How the Hopper kernel is specialised: its tilings, and the rule that picks one."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -170,8 +171,9 @@ def choose_shape(
     form = dtype, hidden, intermediate, activation, *biased
     shape = Shape(*form, (split_k or 1,) * 2, tiling, format)
     if format.mainloop.decoder:
-        some = capacity // experts <= 4 * DECODING_SOME.block_m and not batch_invariant
-        tiling = DECODING_FEW if small else DECODING_SOME if some else DECODING_MANY
+        # A dispatch's room is typically 8 times its rows, and short tiles lose little with more.
+        room = math.inf if batch_invariant else capacity // experts
+        tiling = DECODING_FEW if room <= 256 else DECODING_SOME if room <= 1024 else DECODING_MANY
         shape = shape._replace(tiling=decoding_tiling(shape, tiling))
     if split_k or not small or not format.mainloop.splits_k:
         return shape
