@@ -76,7 +76,7 @@ def required(source, arch):
             + WAIT
             + [("has_landed", ACQUIRE), ("wait_for_dispatch", PDL_WAIT), ("leave", PDL_WAIT)]
         )
-    if kernel == "local_experts":
+    if kernel == "local_experts" and constants["LOCAL_EXPERTS"] <= constants["CACHED_RUNS"]:
         needs += [("sum_results", "red.release.gpu"), ("sum_results", "ld.acquire.gpu")]
     return needs + pdl
 
