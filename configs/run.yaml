@@ -8,7 +8,7 @@ ranks: null  # null is 4, or what torchrun started
 tokens: 8  # on each rank
 workload: uniform  # zipf, hot, uneven, granite (a shipped trace) or the path of a trace
 zipf_exponent: 1.0  # of workload=zipf
-trace_layer: null  # the layer of a trace to replay; null is the middle one
+trace_layer: null  # the layer of a trace to replay; null is the middle one, and all studies every layer
 placement: linear  # or planned: by plan_placement, from the workload's demand
 spare_slots: 0  # replicas of hot experts that the planner may add
 dtype: bfloat16  # float16 or float32

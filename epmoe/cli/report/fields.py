@@ -8,6 +8,7 @@ from typing import Any
 
 from epmoe import ConfigError
 from epmoe.cli.folder import FORMAT
+from epmoe.cli.run.study import TITLES
 
 Record = dict[str, Any]
 LAYER_STAGES = ("route", "dispatch", "experts", "combine")
@@ -101,6 +102,19 @@ def _check_format(record: Record, where: str) -> None:
         )
 
 
+def _whole_model(study: Record, per_rank: Kind, where: str) -> Record:
+    # A trace may give its layers any int32 numbers.
+    numbers = _list_of(Kind("a whole number", lambda n: type(n) is int and abs(n) < _HUGE))
+    some = Kind("a list of layer numbers", lambda value: numbers.accepts(value) and bool(value))
+    counts = dict.fromkeys(("planned_tokens", "measured_tokens"), _COUNT)
+    result = _check(study, {"layers": some, **counts}, where)
+    each_layer = dict.fromkeys(TITLES, _list_of(_OBJECT, len(result["layers"])))
+    kinds = {"rows_per_rank": per_rank, "step_imbalance": _AMOUNT, "layer_us": _TIME}
+    for name, layers in _check(study, each_layer, where).items():
+        result[name] = [_check(own, kinds, f"{where}.{name}[{n}]") for n, own in enumerate(layers)]
+    return result
+
+
 def _run_result(record: Record, where: str) -> Record:
     per_rank = _list_of(_AMOUNT, record["ranks"])
     matrix = _optional(_list_of(per_rank, record["ranks"]))
@@ -118,6 +132,7 @@ def _run_result(record: Record, where: str) -> Record:
         "traffic_tokens": matrix,
         "traffic_pairs": matrix,
         "wait_us": matrix,
+        "whole_model": _optional(_OBJECT),
         "straggler": _optional(_INDEX),
         "stages_us": _OBJECT if record.get("passed") else _optional(_OBJECT),
         **dict.fromkeys(("row_bytes", "spare_slots"), _optional(_INDEX)),
@@ -127,6 +142,10 @@ def _run_result(record: Record, where: str) -> Record:
     if result["stages_us"] is not None:
         times = dict.fromkeys(LAYER_STAGES, _AMOUNT) | {WHOLE_LAYER: _TIME}
         result["stages_us"] = _check(result["stages_us"], times, f"{where}, stages_us")
+    if result["whole_model"] is not None:
+        result["whole_model"] = _whole_model(
+            result["whole_model"], per_rank, f"{where}, whole_model"
+        )
     return result
 
 

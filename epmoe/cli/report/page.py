@@ -10,7 +10,7 @@ import jinja2
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
-from epmoe.cli.report import bench_figures, drawing, run_figures, tables
+from epmoe.cli.report import bench_figures, drawing, run_figures, tables, whole_model
 from epmoe.cli.report.results import Results, Source
 from epmoe.cli.report.tables import Table
 
@@ -72,6 +72,17 @@ def _bench_sections(title: str, sources: Sequence[Source]) -> Iterator[Section]:
         yield Section("Not measured", nested=True, tables=[problems])
 
 
+def _whole_model_sections(runs: Sequence[Source]) -> Iterator[Section]:
+    for source in runs:
+        if (run := source.run)["whole_model"]:
+            own = [whole_model.totals(run), whole_model.layers(run)]
+            section = Section(
+                f"Every layer of run {source.label}", whole_model.describe(run), tables=own
+            )
+            description = "Imbalance and time of each layer under three placements"
+            yield section.show(f"run-{source.number}-layers", description, whole_model.figure(run))
+
+
 def _run_sections(runs: Sequence[Source]) -> Iterator[Section]:
     text = (
         "Medians in microseconds, on the slowest rank. Dispatch and combine include the wait for "
@@ -113,6 +124,7 @@ def _sections(results: Results) -> Iterator[Section]:
         yield Section("Failed or unfinished", tables=[Table(["folder", "cause"], rows)])
     if results.runs:
         yield from _side_by_side("Runs", results.runs)
+        yield from _whole_model_sections(results.runs)
         yield from _run_sections(results.runs)
     yield from _side_by_side("Benchmarks", results.benches)
     for title, sources in _bench_groups(results.benches):

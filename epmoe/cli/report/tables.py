@@ -31,7 +31,7 @@ class Table:
     numeric: range = range(0)  # the columns that are aligned to the right
 
 
-def _time(value: float | None, record: Record) -> str:
+def marked_time(value: float | None, record: Record) -> str:
     return number(value) + ("*" if value is not None and record["shared_gpu"] else "")
 
 
@@ -91,7 +91,7 @@ def runs(runs: Sequence[Source]) -> Table:
         rows.append(
             [
                 source.label,
-                *(_time(_stage_time(run, stage), run) for stage in _TIMES),
+                *(marked_time(_stage_time(run, stage), run) for stage in _TIMES),
                 number(imbalance(run["rows_per_rank"])),
                 "passed" if run["passed"] else f"FAILED {', '.join(failed)}",
             ]
@@ -122,8 +122,8 @@ def raced_cells(cells: Sequence[Record]) -> Table:
         [
             " ".join(filter(None, (cell["model"], cell["variant"]))),
             *(str(cell[name]) for name in ("ranks", "tokens")),
-            *(_time(cell[name], cell) for name in ours.values()),
-            *(_time(cell["peers_us"].get(peer), cell) for peer in peers),
+            *(marked_time(cell[name], cell) for name in ours.values()),
+            *(marked_time(cell["peers_us"].get(peer), cell) for peer in peers),
             *map(number, (cell["floor_us"], speed_up(cell), cell["target"])),
             *(text for field, unit, _ in further for text in _beside_peers(cell, field, unit)),
             cell["verdict"] or "",
@@ -166,9 +166,9 @@ def served_cells(cells: Sequence[Record]) -> Table:
 def limits(cells: Sequence[Record]) -> Table:
     rows = []
     for cell in cells:
-        measured, limit = _time(cell["epmoe_us"], cell), number(cell["target"])
+        measured, limit = marked_time(cell["epmoe_us"], cell), number(cell["target"])
         if cell["stage"] == "growth":
-            time, memory = _time(cell["time_growth"], cell), number(cell["memory_growth"])
+            time, memory = marked_time(cell["time_growth"], cell), number(cell["memory_growth"])
             measured, limit = f"time ×{time}, memory ×{memory}", f"×{limit}"
         rows.append([_cell_name(cell), measured, limit, cell["verdict"] or ""])
     return Table(["cell", "measured", "limit", "verdict"], rows, range(1, 3))
@@ -206,5 +206,5 @@ def comparison(first: Source, second: Source) -> Table:
         if key in others:
             _, after, other = others[key]
             change = f"{after / before - 1:+.1%}" if before and after else "–"
-            rows.append([name, _time(before, record), _time(after, other), change])
+            rows.append([name, marked_time(before, record), marked_time(after, other), change])
     return Table(["time", str(first.number), str(second.number), "change"], rows, range(1, 4))

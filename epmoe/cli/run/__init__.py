@@ -1,4 +1,4 @@
-"""`epmoe run`: one MoE layer on several ranks, checked against the reference and timed."""
+"""`epmoe run`: MoE layers on several ranks, checked against the reference and timed."""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from epmoe.cli.folder import RunFolder
 from epmoe.cli.launch import check_launch, launch_job
 from epmoe.cli.run.job import run_rank
 from epmoe.cli.run.plan import Plan, RunSettings, make_plan
-from epmoe.cli.run.summary import SweepTable
+from epmoe.cli.run.summary import SweepTable, mismatch_place
 
 
 def main(arguments: list[str]) -> int:
@@ -35,6 +35,6 @@ def _run(table: SweepTable, plan: Plan, folder: RunFolder, label: str | None) ->
     if not records:
         return ending if ending.status else Ending(1, "the ranks stored no result")
     if failed := [name for name, check in records[0]["checks"].items() if check["failed_ranks"]]:
-        return Ending(1, f"mismatch in {', '.join(failed)}")
+        return Ending(1, f"mismatch in {', '.join(failed)}{mismatch_place(records[0])}")
     table.add(label, records[0], plan)
     return ending

@@ -1,11 +1,13 @@
 """Each stage's output beside the reference's."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from epmoe import Dispatched, reference
+from epmoe import Dispatched, Exchange, reference
+from epmoe.cli.ranks import Rank
 from epmoe.cli.run.workload import Workload
 from epmoe.config import FP8_GROUP
 
@@ -29,6 +31,15 @@ class Finding:
     @property
     def passed(self) -> bool:
         return self.error <= self.limit
+
+
+def worst(findings: Iterable[Finding]) -> list[Finding]:
+    """One finding for each check."""
+    kept: dict[str, Finding] = {}
+    for finding in findings:
+        if finding.error > kept.setdefault(finding.name, finding).error:
+            kept[finding.name] = finding
+    return list(kept.values())
 
 
 def compare_bits(name: str, got: Tensor, expected: Tensor) -> Finding:
@@ -96,6 +107,33 @@ def check_combine(work: Workload, rank: int, ids: Tensor, weights: Tensor, out: 
     experts, ranks = reference.destinations(work.config, len(work.tokens), rank, ids)
     rows = work.tokens[rank][:, None] * _marks(work, experts)[..., None]
     return compare_bits("combine", out, reference.combine(work.config, rows, weights, ranks))
+
+
+def check_exchange(
+    rank: Rank,
+    work: Workload,
+    exchange: Exchange,
+    x: Tensor,
+    all_ids: list[Tensor],
+    weights: Tensor,
+) -> tuple[list[Finding], int]:
+    ids = all_ids[rank.index]
+    got = exchange.dispatch(x, ids, weights)
+    findings = check_dispatch(work, rank.index, all_ids, got)
+    rows = int(got.recv_count)
+
+    y = got.expand_x if got.scales is None else torch.empty_like(got.expand_x, dtype=x.dtype)
+    held = torch.tensor(exchange.local_experts, dtype=torch.int64, device=x.device)
+    marked_rows(work, rank.index, all_ids, y, held)
+    rank.barrier()  # the reference's time must not count as silence
+    out = exchange.combine(y, got, out=torch.full_like(x, torch.nan))
+    return [*findings, check_combine(work, rank.index, ids, weights, out)], rows
+
+
+def release_memory(rank: Rank) -> None:
+    """Ranks that share a GPU cannot use what another's allocator keeps."""
+    torch.cuda.empty_cache()
+    rank.barrier()
 
 
 def _as_dispatched(work: Workload, x: Tensor) -> Tensor:

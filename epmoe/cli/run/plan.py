@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from epmoe import ConfigError, MoEConfig, plan_placement, window_bytes
 from epmoe.checks import whole_number
 from epmoe.cli.run.routes import Routes, make_routes
+from epmoe.cli.run.study import Study, make_study
 from epmoe.cli.settings import DTYPES, Common, Model, one_of
 from epmoe.cli.torchrun import torchrun_world_size
 from epmoe.config import MAX_HIDDEN, MAX_RANKS, MAX_TOKENS
@@ -35,7 +36,7 @@ class RunSettings(Common):
     tokens: int
     workload: str
     zipf_exponent: float
-    trace_layer: int | None
+    trace_layer: int | str | None
     placement: str
     spare_slots: int
     dtype: str
@@ -58,6 +59,7 @@ class Plan:
     repeats: int
     routes: Routes
     planned: list[list[int]]  # the planner's placement, whether or not it is the one that runs
+    study: Study | None
 
     @property
     def format(self) -> WeightFormat:
@@ -118,7 +120,16 @@ def make_plan(settings: RunSettings) -> Plan:
     planned = plan_placement(demand, holders, spare_slots=settings.spare_slots)
     if settings.placement == "planned":
         config = dataclasses.replace(config, placement=planned)
-    return Plan(settings, model, config, ranks, repeats, routes, planned)
+    study = None
+    if routes.trace is not None:
+        study = make_study(
+            routes.trace,
+            ranks=ranks,
+            tokens=config.max_tokens,
+            holders=holders,
+            spare_slots=settings.spare_slots,
+        )
+    return Plan(settings, model, config, ranks, repeats, routes, planned, study)
 
 
 def _check_model(model: Model, config: MoEConfig) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from epmoe import ConfigError
 from epmoe.cli.files import user_path
 from epmoe.cli.settings import CONFIGS, Model, one_of
-from epmoe.cli.trace_file import read_trace
+from epmoe.cli.trace_file import Trace, read_trace
 
 DRAWN = ("uniform", "zipf", "hot", "uneven")
 _HISTORY_TOKENS = 8192
@@ -27,6 +27,7 @@ class Routes:
     # Where both are None, the layer's own router chooses.
     popularity: Tensor | None = None  # [E]: the odds with which a token draws its next expert
     recorded: Tensor | None = None  # [tokens, K]
+    trace: Trace | None = None  # with trace_layer=all
 
     def ids(self, rank: int) -> Tensor | None:
         """The experts of a rank's tokens."""
@@ -65,14 +66,21 @@ def make_routes(
     ranks: int,
     seed: int,
     zipf_exponent: float,
-    trace_layer: int | None,
+    trace_layer: int | str | None,
 ) -> Routes:
     if not 0 <= zipf_exponent <= _MAX_EXPONENT:
         raise ConfigError(f"zipf_exponent must be from 0 to {_MAX_EXPONENT}, got {zipf_exponent}")
     experts, top_k, counts = model.num_experts, model.top_k, [tokens] * ranks
+    every_layer, layer = trace_layer == "all", _layer_number(trace_layer)
     if workload not in DRAWN:
-        detail, recorded = _recorded(workload, model, trace_layer)
-        return Routes("trace", detail, counts, seed, top_k, recorded=recorded)
+        detail, recorded, trace = _recorded(workload, model, layer)
+        whole = trace if every_layer else None
+        return Routes("trace", detail, counts, seed, top_k, recorded=recorded, trace=whole)
+    if every_layer:
+        raise ConfigError(
+            f"trace_layer=all needs a trace, but workload={workload} has no layers; "
+            f"set workload to {', '.join(shipped_traces())} or a trace's path"
+        )
     if workload == "uneven":
         counts = [0 if rank % 2 else -(-tokens // (rank // 2 + 1)) for rank in range(ranks)]
     if workload in ("uniform", "uneven"):
@@ -86,7 +94,18 @@ def make_routes(
     return Routes(workload, detail, counts, seed, top_k, popularity=popularity)
 
 
-def _recorded(workload: str, model: Model, layer: int | None) -> tuple[str, Tensor]:
+def _layer_number(given: int | str | None) -> int | None:
+    if given is None or given == "all":
+        return None
+    try:
+        return int(given)
+    except ValueError:
+        raise ConfigError(
+            f"trace_layer must be a layer's number, all or null; got {given!r}"
+        ) from None
+
+
+def _recorded(workload: str, model: Model, layer: int | None) -> tuple[str, Tensor, Trace]:
     shipped = shipped_traces()
     path = shipped.get(workload, user_path(workload))
     if not path.suffix and not os.path.isfile(path):
@@ -101,4 +120,4 @@ def _recorded(workload: str, model: Model, layer: int | None) -> tuple[str, Tens
     if layer is None:
         layer = trace.layers[len(trace.layers) // 2]
     one_of(f"trace_layer, for {workload},", layer, trace.layers)
-    return f"{path.stem}, layer {layer}", trace.ids[trace.layers.index(layer)].clone()
+    return f"{path.stem}, layer {layer}", trace.ids[trace.layers.index(layer)].clone(), trace

@@ -1,6 +1,7 @@
 """The result of a run: as a record for results.jsonl, and as text."""
 
 import math
+import statistics
 from typing import Any
 
 from epmoe import window_bytes
@@ -9,6 +10,7 @@ from epmoe.cli.progress import say
 from epmoe.cli.ranks import Rank
 from epmoe.cli.run.checks import Finding
 from epmoe.cli.run.plan import Plan
+from epmoe.cli.run.study import TITLES
 from epmoe.cli.run.timing import STAGES, waited_for
 from epmoe.experts import kernel_name
 
@@ -42,7 +44,7 @@ def describe_setup(rank: Rank, plan: Plan, transport: str, fused: bool) -> Recor
     }
 
 
-def describe_outcome(findings_of_rank: list[list[Finding]], rows_of_rank: list[int]) -> Record:
+def describe_checks(findings_of_rank: list[list[Finding]]) -> Record:
     checks = {}
     for findings in zip(*findings_of_rank, strict=True):
         error = max(finding.error for finding in findings)
@@ -52,7 +54,7 @@ def describe_outcome(findings_of_rank: list[list[Finding]], rows_of_rank: list[i
             "failed_ranks": [rank for rank, finding in enumerate(findings) if not finding.passed],
         }
     passed = not any(check["failed_ranks"] for check in checks.values())
-    return {"rows_per_rank": rows_of_rank, "checks": checks, "passed": passed}
+    return {"checks": checks, "passed": passed}
 
 
 def _table(rows: list[tuple[str, str]]) -> str:
@@ -74,6 +76,8 @@ def setup_text(setup: Record, plan: Plan) -> str:
     detail = f"tokens {routes.tokens_per_rank}" if routes.kind == "uneven" else routes.detail
     workload = f"{routes.kind} ({detail})" if detail else routes.kind
     rows.append(("workload", f"{workload}, {settings.placement} placement"))
+    if plan.study:
+        rows.append(("", f"and then all {len(plan.study.layers)} layers, under three placements"))
     devices = ", ".join(dict.fromkeys(setup["devices"]))
     rows.append(("ranks", f"{plan.ranks} on {setup['hardware']} ({devices}), {setup['backend']}"))
     if setup["shared_gpu"]:
@@ -104,6 +108,12 @@ def _straggler_text(outcome: Record) -> str:
     return f"rank {rank} is the straggler"
 
 
+def mismatch_place(record: Record) -> str:
+    if not (place := record.get("mismatch_in")):
+        return ""
+    return f" in layer {place['layer']}, with the placement {place['placement']}"
+
+
 def _verdict(check: Record) -> str:
     error, limit, failed = check["error"], check["limit"], check["failed_ranks"]
     if not limit:
@@ -111,6 +121,22 @@ def _verdict(check: Record) -> str:
     else:
         detail = "not finite" if error is None else f"error {error:.1e}, limit {limit:.1e}"
     return f"MISMATCH on ranks {failed}: {detail}" if failed else detail
+
+
+def _whole_model_lines(record: Record) -> list[str]:
+    study = record["whole_model"]
+    lines = [
+        f"planned on {study['planned_tokens']} tokens, measured on the next "
+        f"{study['measured_tokens']}",
+        f"{'placement':<19}{'busiest/mean':>12}{'in one step':>13}{'step time':>18}",
+    ]
+    for name, title in TITLES.items():
+        overall = statistics.fmean(_imbalance(layer["rows_per_rank"]) for layer in study[name])
+        in_a_step = statistics.fmean(layer["step_imbalance"] for layer in study[name])
+        us = sum(layer["layer_us"] for layer in study[name])
+        lines.append(f"{title:<19}{overall:>12.2f}{in_a_step:>13.2f}{us:>15,.1f} us")
+    where = f"{'ranks that share one ' if record['shared_gpu'] else ''}{record['hardware']}"
+    return [*lines, f"(the sum of {len(study['layers'])} MoE layers' times, measured on {where})"]
 
 
 def outcome_text(outcome: Record, plan: Plan, folder: RunFolder) -> str:
@@ -136,6 +162,10 @@ def outcome_text(outcome: Record, plan: Plan, folder: RunFolder) -> str:
             _straggler_text(outcome),
         ]
         rows += section("waits", lines)
+    if "whole_model" in outcome:
+        rows += section("all layers", _whole_model_lines(outcome))
+    if "mismatch_in" in outcome:
+        rows.append(("all layers", f"stopped at a mismatch{mismatch_place(outcome)}"))
     rows.append(("results", str(folder.path)))
     return _table(rows) + ("\nPASSED" if outcome["passed"] else "\nFAILED")
 
@@ -161,3 +191,5 @@ class SweepTable:
         times = "".join(f"{us:>13,.1f}" for us in record["stages_us"].values())
         waits = f" ({_straggler_text(record)})" if "wait_us" in record else ""
         say(f"{times}{_imbalance(record['rows_per_rank']):>13.2f}  {label}{waits}")
+        if "whole_model" in record:
+            say("\n".join(f"    {line}" for line in _whole_model_lines(record)))

@@ -18,6 +18,9 @@ STAGES = ("route", "dispatch", "experts", "combine", "whole layer")
 _STANDS_OUT = 1.5
 _SHARE_OF_ROUND = 0.1
 
+# Work that calls its argument with 0, 1, ... at the ends of the intervals to be timed.
+Marked = Callable[[Callable[[int], object]], None]
+
 
 def can_capture(layer: MoELayer) -> bool:
     return layer.exchange.device.type == "cuda" and layer.exchange.transport != "collective"
@@ -40,11 +43,11 @@ def _run_stages(layer: MoELayer, x: Tensor, mark: Callable[[int], object]) -> No
     mark(5)
 
 
-def _replayed(layer: MoELayer, x: Tensor) -> Callable[[], list[float]]:
-    events = [torch.cuda.Event(enable_timing=True, external=True) for _ in range(len(STAGES) + 1)]
+def _replayed(run: Marked, intervals: int) -> Callable[[], list[float]]:
+    events = [torch.cuda.Event(enable_timing=True, external=True) for _ in range(intervals + 1)]
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        _run_stages(layer, x, lambda index: events[index].record())
+        run(lambda index: events[index].record())
 
     def measure() -> list[float]:
         graph.replay()  # brings the ranks into step for the next one
@@ -55,7 +58,7 @@ def _replayed(layer: MoELayer, x: Tensor) -> Callable[[], list[float]]:
     return measure
 
 
-def _eager(rank: Rank, layer: MoELayer, x: Tensor) -> Callable[[], list[float]]:
+def _eager(rank: Rank, run: Marked) -> Callable[[], list[float]]:
     def measure() -> list[float]:
         clock: list[float] = []
 
@@ -63,7 +66,7 @@ def _eager(rank: Rank, layer: MoELayer, x: Tensor) -> Callable[[], list[float]]:
             rank.synchronize()
             clock.append(time.perf_counter())
 
-        _run_stages(layer, x, mark)
+        run(mark)
         return [(end - start) * 1e6 for start, end in pairwise(clock)]
 
     return measure
@@ -73,7 +76,8 @@ def time_stages(
     rank: Rank, layer: MoELayer, x: Tensor, repeats: int, show_progress: bool
 ) -> dict[str, float]:
     """Microseconds: the median over the repeats, on the slowest rank."""
-    measure = _replayed(layer, x) if can_capture(layer) else _eager(rank, layer, x)
+    run = partial(_run_stages, layer, x)
+    measure = _replayed(run, len(STAGES)) if can_capture(layer) else _eager(rank, run)
     rank.barrier()
     samples = []
     with progress_bar(repeats, "round", shown=show_progress and rank.index == 0, delay=2) as bar:
@@ -82,6 +86,19 @@ def time_stages(
             bar.update()
     medians = [statistics.median(times) for times in zip(*samples, strict=True)]
     return dict(zip(STAGES, map(max, zip(*rank.gather(medians), strict=True)), strict=True))
+
+
+def layer_timer(rank: Rank, layer: MoELayer, x: Tensor) -> Callable[[], tuple[float, Tensor]]:
+    """Each call runs the layer, and gives this rank's microseconds and the output."""
+    latest: list[Tensor] = []
+
+    def run(mark: Callable[[int], object]) -> None:
+        mark(0)
+        latest[:] = [layer(x, rounds=1)]
+        mark(1)
+
+    measure = _replayed(run, 1) if can_capture(layer) else _eager(rank, run)
+    return lambda: (measure()[0], latest[0])
 
 
 def time_waits(rank: Rank, layer: MoELayer, x: Tensor, repeats: int) -> list[list[float]]:

@@ -1,7 +1,10 @@
 """Random tokens and weights, of which any rank can see any other's without communication."""
 
+import copy
+import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +14,7 @@ from epmoe import Exchange, Experts, MoELayer, Router, SharedExperts, pack_4bit
 from epmoe.cli.four_bit import FOUR_BIT, random_four_bit
 from epmoe.cli.run.plan import Plan
 from epmoe.cli.run.staged import OrderedLayer
+from epmoe.cli.run.study import Placement
 from epmoe.config import FP8
 from epmoe.experts import is_gated
 
@@ -105,6 +109,26 @@ class Workload:
             for name, series in self._experts.items()
         }
         return self._packed(stacks)
+
+    def placed(self, placement: Placement) -> "Workload":
+        """The same tokens and weights, under another placement."""
+        twin = copy.copy(self)
+        twin.config = dataclasses.replace(self.config, placement=placement)
+        return twin
+
+    @contextmanager
+    def open_layer(self) -> Iterator[MoELayer]:
+        """The layer with the placement of `config`, on an exchange of its own."""
+        settings = self._plan.settings
+        with Exchange(
+            self.config,
+            device=self.device,
+            transport=settings.transport,
+            timeout=settings.timeout,
+            profile=settings.profile,
+        ) as exchange:
+            yield self.layer(exchange)
+            exchange.check()
 
     def layer(self, exchange: Exchange) -> MoELayer:
         model, shared = self.model, None
