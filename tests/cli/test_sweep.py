@@ -127,8 +127,7 @@ def test_a_sweep_is_the_product_of_its_lists():
 @pytest.mark.parametrize("name", config_files("experiment"))
 def test_every_cell_of_a_ready_experiment_can_run(name):
     cells = cells_of(f"experiment={name}", "device=cpu", "model.hidden=64")
-    plans = list(map(make_plan, cells))
-    assert len(plans) >= 5 or plans[0].study  # which compares its placements in one cell
+    assert len(cells) >= 5 and all(make_plan(cell) for cell in cells)
 
 
 def test_the_command_line_replaces_an_experiments_values():

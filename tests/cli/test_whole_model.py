@@ -94,7 +94,7 @@ def test_a_fault_in_the_last_step_of_the_last_layer_fails_the_run(rank, tmp_path
         return result
 
     with pytest.MonkeyPatch.context() as patch:
-        if rank.index == 2:
+        if rank.index == 1:
             patch.setattr(owner, name, faulty)
         status, record = study_on(rank, tmp_path)
     assert status == 1 and record["checks"][check]["failed_ranks"]
@@ -139,7 +139,7 @@ def test_the_report_shows_a_studys_numbers(ranks, tmp_path):
         us = [layer["layer_us"] for layer in study[name]]
         assert list(loads.lines[index].get_xdata()) == [1, 3]
         assert list(loads.lines[index].get_ydata()) == pytest.approx(imbalances)
-        assert list(times.lines[index].get_ydata()) == us
+        assert list(1e3 * times.lines[index].get_ydata()) == pytest.approx(us)
         assert 1 + means.patches[index].get_height() == pytest.approx(sum(imbalances) / 2)
         assert steps.patches[index].get_height() == pytest.approx(sum(us) / 1e3)
         (row,) = (row for row in page.rows if row[0] == loads.lines[index].get_label())

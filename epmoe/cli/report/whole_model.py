@@ -36,14 +36,22 @@ def describe(run: Record) -> str:
         f"{study['measured_tokens']:,}, in steps of {run['tokens']} tokens on each of "
         f"{run['ranks']} ranks. Imbalance is the busiest rank's rows over the mean: over all of "
         "those tokens, or in one step. The step time is the sum of the MoE layers' times, each "
-        f"taken alone and {_measured_on(run)}."
+        f"taken alone and {_measured_on(run)}. Where ranks share a GPU or a CPU's cores, an idle "
+        "rank's time goes to the others, so balance changes the step time less than on a real node."
     )
 
 
 def _draw_layers(axes: Axes, study: Record, values: dict[str, list[float]]) -> None:
     for name, (colour, marker) in _LOOKS.items():
-        look = {"color": colour, "marker": marker, "markersize": 3.5, "linewidth": 1.2}
-        axes.plot(study["layers"], values[name], label=TITLES[name], **look)  # type: ignore[arg-type]
+        axes.plot(
+            study["layers"],
+            values[name],
+            label=TITLES[name],
+            color=colour,
+            marker=marker,
+            ms=3.5,
+            lw=1.2,
+        )
     axes.xaxis.set_major_locator(MaxNLocator(12, integer=True, min_n_ticks=1))
     axes.set_xlabel("layer")
     axes.grid(axis="y")
@@ -69,9 +77,10 @@ def figure(run: Record) -> Figure:
     _draw_totals(means, [statistics.fmean(own) for own in imbalances.values()], 1)
     means.set_title("Mean imbalance")
 
-    _draw_layers(times, study, {n: [layer["layer_us"] for layer in study[n]] for n in TITLES})
-    times.set(title="Time of each layer", ylabel="µs", ylim=(0, 1.1 * times.get_ylim()[1]))
-    totals = [_step_us(study[name]) / 1e3 for name in TITLES]
+    milliseconds = {name: [layer["layer_us"] / 1e3 for layer in study[name]] for name in TITLES}
+    _draw_layers(times, study, milliseconds)
+    times.set(title="Time of each layer", ylabel="ms", ylim=(0, 1.1 * times.get_ylim()[1]))
+    totals = [sum(own) for own in milliseconds.values()]
     _draw_totals(steps, totals, 0, "*" if run["shared_gpu"] else "")
     steps.set(title="Step time: all MoE layers", ylabel="ms")
     result.legend(handles=list(loads.lines), loc="outside lower center", ncols=len(TITLES))
