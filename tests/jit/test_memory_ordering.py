@@ -57,7 +57,7 @@ def required(source, arch):
     if kernel == "waves":
         return SIGNAL + [("finish_wave", "atom.acq_rel.gpu"), ("finish_wave", RELEASE)] + pdl
     if kernel == "route_few":
-        return [("is_last_to_finish", "atom.acq_rel.gpu"), *pdl]
+        return pdl
     if kernel == "one_token":
         return [("show_operand_to_wgmma", "fence.proxy.async.shared::cta"), *pdl]
     needs = list(BETWEEN_GEMMS)
@@ -76,6 +76,8 @@ def required(source, arch):
             + WAIT
             + [("has_landed", ACQUIRE), ("wait_for_dispatch", PDL_WAIT), ("leave", PDL_WAIT)]
         )
+    if kernel == "local_experts":
+        needs += [("sum_results", "red.release.gpu"), ("sum_results", "ld.acquire.gpu")]
     return needs + pdl
 
 
