@@ -123,9 +123,9 @@ def open_backend(
 
         return HostBackend(config, team, timeout, expert_load)
     if transport == "collective":
-        from epmoe.exchange.eager.collective import CollectiveBackend
+        from epmoe.exchange.eager.collective_fixed import CapturableBackend
 
-        return CollectiveBackend(config, team, timeout, expert_load)
+        return CapturableBackend(config, team, timeout, expert_load)
     provider = nvshmem if transport == "nvshmem" else symm_mem
     with torch.cuda.device(team.device):
         return CudaBackend(

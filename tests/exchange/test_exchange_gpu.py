@@ -20,7 +20,7 @@ from harness.rounds import (
     uneven,
 )
 
-from epmoe import ConfigError, reference
+from epmoe import reference
 
 
 def capture(action):
@@ -170,14 +170,6 @@ def test_waits_of_one_exchange_never_starve_another(rank, mode):
             second.check()
             for played in rounds:
                 played.verify()
-
-
-@on_ranks(4, transports=["nccl"])
-def test_collective_transport_refuses_capture(rank):
-    with rank.exchange(SMALL) as exchange:
-        played = Round.draw(rank, SMALL).play(exchange)
-        with pytest.raises(ConfigError, match="cannot capture"):
-            capture(lambda: (played.out.zero_(), played.dispatch(exchange)))
 
 
 @on_ranks(4, 8, transports=["nvshmem"])

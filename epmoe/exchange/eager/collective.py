@@ -1,7 +1,7 @@
 """The exchange over a process group's all-to-all: any number of ranks, on any number of nodes.
 
 A sending half packs its rows, and the receiving half moves them. Sizes follow the routing, so
-the host waits in each call, and a CUDA graph cannot capture one.
+the host waits in each call. collective_fixed.py has the calls that a CUDA graph captures.
 """
 
 import torch
@@ -11,7 +11,8 @@ from epmoe.config import MoEConfig, pairs_per_token, payload_dtype, scales_per_r
 from epmoe.errors import ConfigError
 from epmoe.exchange.backend import ExpertBuffers
 from epmoe.exchange.eager.backend import EagerBackend, as_bytes, own_modes
-from epmoe.exchange.eager.collective_link import Broken, Link
+from epmoe.exchange.eager.collective_link import Broken
+from epmoe.exchange.eager.graph_link import GraphLink
 from epmoe.exchange.eager.handshake import Call, Faults
 from epmoe.exchange.stamp import NO_STAMP, clashes
 from epmoe.exchange.window.host import available_memory
@@ -31,7 +32,7 @@ class CollectiveBackend(EagerBackend):
         regions: dict[str, Tensor] = {}
         team.together(lambda: regions.update(_allocate_inbox(config, team.size, device)))
         super().__init__(config, team, timeout, regions, expert_load)
-        self._link = Link(team, device, timeout) if team.size > 1 else None
+        self._link = GraphLink(team, device, timeout) if team.size > 1 else None
         self._fields = ["rows", "ids", "weights", "positions"] + ["scales"] * bool(config.quantize)
 
     @own_modes()
@@ -44,26 +45,32 @@ class CollectiveBackend(EagerBackend):
         scales: Tensor | None,
         buffers: ExpertBuffers | None,
     ) -> None:
-        self._refuse_capture()
         self._plan = plan = self._plan_dispatch(ids, weights, active)
-        ranks, tokens = plan.needed.nonzero().unbind(1)
+        records = self._pack(x, scales, *plan.needed.nonzero().unbind(1))
+        self._outgoing = records, plan.needed.sum(1).tolist()
+
+    def _pack(self, x: Tensor, scales: Tensor | None, ranks: Tensor, tokens: Tensor) -> Tensor:
+        """A uint8 record for each (rank, token): the token's slot, and then `_fields`."""
         values = {name: as_bytes(rows)[tokens] for name, rows in self._payload(x, scales).items()}
-        values |= plan.pairs_for(ranks[:, None], tokens)
+        values |= self._plan.pairs_for(ranks[:, None], tokens)
         slots = self._rank * self._config.max_tokens + tokens[:, None]
         record = [slots, *(values[name] for name in self._fields)]
-        self._outgoing = torch.cat(list(map(as_bytes, record)), 1), plan.needed.sum(1).tolist()
+        return torch.cat(list(map(as_bytes, record)), 1)
+
+    def _unpack(self, records: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """The records' slots, and the bytes of each field."""
+        widths = [self.regions[name][0, 0].nbytes for name in self._fields]
+        slots, *values = records.split([8, *widths], 1)
+        return from_bytes(slots, torch.int64)[:, 0], dict(zip(self._fields, values, strict=True))
 
     @own_modes()
     def receive_dispatch(self, buffers: ExpertBuffers | None) -> None:
         records = self._transfer(Call.DISPATCH_RANK if buffers is None else Call.DISPATCH_EXPERT)
-        fields = [as_bytes(self.regions[name].flatten(0, 1)) for name in self._fields]
-        slots, *values = records.split([8, *(field.shape[1] for field in fields)], 1)
-        self._slots = torch.empty(len(records), dtype=torch.int64, device=self._device)
-        as_bytes(self._slots[:, None]).copy_(slots)
+        self._slots, values = self._unpack(records)
         self.regions["ids"].fill_(-1)
         self.regions["weights"].zero_()
-        for field, value in zip(fields, values, strict=True):
-            field.index_copy_(0, self._slots, value)
+        for name, value in values.items():
+            as_bytes(self.regions[name].flatten(0, 1)).index_copy_(0, self._slots, value)
         if buffers is not None:
             slots, _, local = self._find_pairs()
             counts = self.regions["counts"].view(-1)
@@ -73,7 +80,6 @@ class CollectiveBackend(EagerBackend):
 
     @own_modes()
     def send_combine(self, y: Tensor, buffers: ExpertBuffers | None) -> None:
-        self._refuse_capture()
         if self._returns_pairs(buffers):
             slots, rows = self._arrivals.slots, y[self._arrivals.rows]
         elif buffers is not None:
@@ -124,19 +130,18 @@ class CollectiveBackend(EagerBackend):
         if not self._link:
             return rows
         try:
-            return self._link.all_to_all(call, self._sent_stamp, rows, counts)
+            tokens, depth = len(self._plan.live), self._depth(call)
+            return self._link.all_to_all(call, self._sent_stamp, rows, counts, tokens, depth)
         except Broken as broken:
             self.fail(broken.faults)
         except BaseException:
             self._abandon()
             raise
 
-    def _refuse_capture(self) -> None:
-        if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            raise ConfigError(
-                "a CUDA graph cannot capture the collective transport, whose sizes follow the "
-                "routing; run it eagerly"
-            )
+    def _depth(self, call: Call) -> int:
+        """The most rows that cross between two ranks for one token."""
+        by_pair = call == Call.COMBINE_EXPERT and self._config.combine == "exact"
+        return min(self._config.top_k, self._most_local) if by_pair else 1
 
     def _tell_peers(self, faults: Faults) -> None:
         if self._link:
@@ -147,6 +152,13 @@ class CollectiveBackend(EagerBackend):
         if self._link:
             self._link.close()
         self._link = None
+
+
+def from_bytes(columns: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy, as some columns of a uint8 matrix need not be aligned for a view."""
+    values = columns.new_empty((len(columns), columns.shape[1] // dtype.itemsize), dtype=dtype)
+    as_bytes(values).copy_(columns)
+    return values
 
 
 def _allocate_inbox(config: MoEConfig, world_size: int, device: torch.device) -> dict[str, Tensor]:

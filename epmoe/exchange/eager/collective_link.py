@@ -7,6 +7,7 @@ window transports, and enter the collective only when all are there and in step.
 
 import json
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -20,8 +21,9 @@ from epmoe.exchange.faults import Fault
 from epmoe.exchange.stamp import NO_STAMP
 from epmoe.exchange.window.team import Team
 
-_NOTICE_INTERVAL = 0.1  # seconds between looks at the store during a transfer
+NOTICE_INTERVAL = 0.1  # seconds between looks at the store during a transfer
 _ROLL_CALL = 1.0  # seconds that live ranks get to answer when a transfer has broken
+SWITCH = 0  # a signal's call, from a rank that will meet in the store no more: see graph_link.py
 
 
 class Broken(Exception):
@@ -50,26 +52,32 @@ class Link:
         probe = torch.zeros(self._world, dtype=torch.uint8, device=self._wire)
         dist.all_to_all_single(torch.empty_like(probe), probe, group=self._group)
 
-    def all_to_all(self, call: Call, stamp: int, rows: Tensor, counts: list[int]) -> Tensor:
-        """Send `counts[r]` of the uint8 rows to each rank r; return the rows received, by rank."""
-        self._epoch += 1
-        incoming = self._meet(call, stamp, counts)
+    def _move(
+        self,
+        rows: Tensor,
+        incoming: list[int] | None = None,
+        counts: list[int] | None = None,
+        finish: Callable[[dist.Work], bool] | None = None,
+    ) -> Tensor:
+        """Send `counts[r]` rows to each rank r, or else equal parts; return the rows received."""
         sent = rows.to(self._wire)
-        received = sent.new_empty((sum(incoming), rows.shape[1]))
+        length = len(rows) if incoming is None else sum(incoming)
+        received = sent.new_empty((length, rows.shape[1]))
         try:
             work = dist.all_to_all_single(
                 received, sent, incoming, counts, group=self._group, async_op=True
             )
             assert work is not None  # as it is asynchronous
-            finished = self._finish(work)
+            finished = (finish or self._finish)(work)
         except RuntimeError as error:
             raise Broken(self._abandon_transfer()) from error
         if not finished:
             raise Broken(self._abandon_transfer())
         return received.to(rows.device)
 
-    def _meet(self, call: Call, stamp: int, counts: list[int]) -> list[int]:
-        """Wait for all ranks; return how many rows each has for this one."""
+    def _meet(self, call: Call, stamp: int, counts: list[int]) -> list[int] | None:
+        """Wait for all ranks; return how many rows each has for this one, or None on a SWITCH."""
+        switched = set()
         seen = Attendance(missing=set(range(self._world)) - {self._rank})
         incoming, deadline = counts.copy(), time.monotonic() + self._timeout
         self.stamps[self._rank] = stamp
@@ -80,25 +88,32 @@ class Link:
             notices, *signals = self._board.ask(deadline, "multi_get", ["notices", *keys])
             for rank, signal in zip(ranks, signals, strict=True):
                 epoch, their_call, their_stamp, their_counts = json.loads(signal or b"[0,0,0,0]")
-                if epoch == self._epoch:
+                if epoch == self._epoch and their_call == SWITCH:
+                    seen.missing.remove(rank)
+                    switched.add(rank)
+                elif epoch == self._epoch:
                     seen.missing.remove(rank)
                     incoming[rank], self.stamps[rank] = their_counts[self._rank], their_stamp
                     if their_call != call:
                         seen.out_of_step.add(rank)
-            for rank, faults in map(json.loads, notices.splitlines()):
-                seen.notices[rank] = {culprit: Fault(fault) for culprit, fault in faults}
+            seen.notices = parse_notices(notices)
             # A rank that has stopped since its signal would never enter the transfer.
             return replace(seen, missing=seen.missing | set(seen.notices) - seen.out_of_step)
 
         try:
-            signal = json.dumps([self._epoch, call, stamp, counts])
-            self._board.tell("set", self._signal_key(self._epoch, self._rank), signal)
+            self._signal(call, stamp, counts)
             faults = wait_for_peers(look, self._timeout)
         except RuntimeError as error:  # the store has stopped with the rank or node that hosted it
             raise Broken(dict.fromkeys(seen.missing, Fault.SILENT)) from error
         if faults:
             raise Broken(faults)
-        return incoming
+        return None if switched else incoming
+
+    def _signal(self, call: int, stamp: int, counts: list[int]) -> None:
+        """Begins the next epoch."""
+        self._epoch += 1
+        signal = json.dumps([self._epoch, call, stamp, counts])
+        self._board.tell("set", self._signal_key(self._epoch, self._rank), signal)
 
     @staticmethod
     def _signal_key(epoch: int, rank: int) -> str:
@@ -106,7 +121,7 @@ class Link:
 
     def _finish(self, work: dist.Work) -> bool:
         """False if the transfer outlasts the timeout, or another rank has given it up."""
-        next_look = time.monotonic() + _NOTICE_INTERVAL
+        next_look = time.monotonic() + NOTICE_INTERVAL
         deadline = time.monotonic() + self._timeout
         for _ in polls(self._timeout):
             if work.is_completed():
@@ -115,7 +130,7 @@ class Link:
             if time.monotonic() > next_look:
                 if self._board.ask(deadline, "get", "stuck"):
                     break
-                next_look = time.monotonic() + _NOTICE_INTERVAL
+                next_look = time.monotonic() + NOTICE_INTERVAL
         return False
 
     def _abandon_transfer(self) -> Faults:
@@ -129,9 +144,12 @@ class Link:
                 stuck, *signals = self._board.ask(0, "multi_get", ["stuck", *keys])
                 silent -= set(map(int, stuck.split()))
                 silent -= {r for r, s in enumerate(signals) if s and json.loads(s)[0] > self._epoch}
+        self._abort()
+        return dict.fromkeys(silent or peers, Fault.SILENT)
+
+    def _abort(self) -> None:
         if self._wire.type == "cuda":  # or its kernel would wait for ever
             self._group.abort()
-        return dict.fromkeys(silent or peers, Fault.SILENT)
 
     def leave_notice(self, faults: Faults) -> None:
         line = json.dumps([self._rank, list(faults.items())]) + "\n"
@@ -140,6 +158,14 @@ class Link:
 
     def close(self) -> None:
         self._board.close()
+
+
+def parse_notices(lines: bytes) -> dict[int, Faults]:
+    """For each rank that has stopped, the ranks that it holds at fault."""
+    return {
+        rank: {culprit: Fault(fault) for culprit, fault in faults}
+        for rank, faults in map(json.loads, lines.splitlines())
+    }
 
 
 def _wire_device(group: dist.ProcessGroup, device: torch.device) -> torch.device:
