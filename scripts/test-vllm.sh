@@ -29,5 +29,6 @@ fi
 # With this set, a server that cannot be imported fails its tests instead of skipping them.
 export EPMOE_TEST_SERVERS=1
 VLLM_HOST_IP=127.0.0.1 exec "$python" -m pytest -m "not gpu" \
-  tests/integrations/test_vllm{,_layer,_formats}.py tests/integrations/test_deep_ep_servers.py \
+  tests/integrations/test_vllm{,_layer,_formats,_nodes}.py \
+  tests/integrations/test_deep_ep_servers.py \
   tests/integrations/test_sglang{,_formats}.py "$@"

@@ -41,6 +41,7 @@ class Engine(NamedTuple):
     like: str | None = None  # for an engine with the plugin, the stock one to compare it with
     routing: str = "epmoe's gate and top-k"
     dies: bool = False
+    nodes: bool = False  # whether each rank poses as a node of its own
 
     @property
     def ranks(self):
@@ -55,6 +56,7 @@ ENGINES = {
     "tp": Engine("qwen", TP, like="stock-tp"),
     "tp-ep": Engine("qwen", TP | EP, like="stock-tp"),
     "dp-ep": Engine("qwen", DP_EP, compiled=True, like="stock-one"),
+    "nodes": Engine("qwen", DP_EP | IN_STEP, like="stock-one", dies=True, nodes=True),
     "stock-fp8": Engine("fp8"),
     "stock-fp8-tp": Engine("fp8", TP),
     "fp8-one": Engine("fp8", like="stock-fp8"),
@@ -103,6 +105,7 @@ def launch(name, port, scratch, folder):
     command = [sys.executable, "-m", "integrations.servers.vllm_engine", json.dumps(job)]
     for rank in range(engine.ranks):
         own = {"RANK": str(rank), "NCCL_HOSTID": f"rank-{rank}"}  # NCCL refuses a shared GPU
+        own |= {"GROUP_RANK": str(rank)} if engine.nodes else {}
         with (folder / f"{name}.{rank}.log").open("w") as log:
             yield subprocess.Popen(command, env=shared | own, stdout=log, stderr=log)
 
@@ -179,7 +182,8 @@ def test_log_probabilities_are_as_near_to_stock_as_its_own(folder, name):
 @pytest.mark.parametrize("name", OURS)
 def test_layers_are_fused_and_replayed_and_nothing_compiles_late(folder, name):
     engine = ENGINES[name]
-    path = "fused" if torch.cuda.get_device_capability() == (9, 0) else "staged"
+    fused = torch.cuda.get_device_capability() == (9, 0) and not engine.nodes
+    path = "fused" if fused else "staged"
     for paths in reported(folder, name, "paths"):
         assert paths == [f"{path}, with {engine.routing}"] * checkpoints.LAYERS
     assert min(reported(folder, name, "kernels")) > 0
