@@ -22,6 +22,7 @@ _Maps = jit.declared_struct(_PATH.with_suffix(".cuh"), "WeightMaps")
 _Params = jit.declared_struct(_PATH.with_suffix(".cuh"), "OneToken", {"RouterParams": RouterParams})
 _NO_ROUTER = RouterParams()
 _THREADS = 9 * 32
+_PATIENCE = 24  # polls of the logits, some 15 us
 _TILING = SMALL._replace(block_m=16, consumers=2, k_atoms=2, max_stages=4)
 
 
@@ -47,7 +48,8 @@ def tiled_for_one_token(staged: Shape, config: MoEConfig) -> Shape | None:
         n * staged.operand.itemsize % 128 == 0 for n in (staged.hidden, staged.intermediate)
     )
     known = staged.format in (PLAIN, BLOCK_FP8) and staged.dtype.itemsize == 2
-    fitting = range(1, _TILING.max_stages + 1)
+    # More loads in flight delay the polls between the GEMMs, which costs FP8 more than it gains.
+    fitting = range(1, _TILING.max_stages + 1 - (staged.format is BLOCK_FP8))
     stages = sum(_smem_bytes(config, staged, n) <= SMEM_BYTES for n in fitting)
     fits = config.top_k <= 16 and stages >= 2
     if not (whole_atoms and known and staged.splits == (1, 1) and fits):
@@ -57,6 +59,7 @@ def tiled_for_one_token(staged: Shape, config: MoEConfig) -> Shape | None:
 
 def _source(config: MoEConfig, shape: Shape, ctas: int, rule: jit.Constants) -> jit.KernelSource:
     constants = local_constants(config) | shape.constants() | rule | {"CTAS": ctas}
+    constants["PATIENCE"] = _PATIENCE
     constants["SMEM_BYTES"] = _smem_bytes(config, shape, shape.tiling.max_stages)
     return jit.KernelSource(_PATH, "one_token", constants, (_Maps, _Params, *LOCAL_STRUCTS))
 
