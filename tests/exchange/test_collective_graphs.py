@@ -250,6 +250,18 @@ def test_a_replay_that_is_out_of_step_gives_nan(ranks):
     ranks.run(replay_out_of_step, "layout", world=2, transport="gloo")
 
 
+@on_ranks(4, transports=["gloo"])
+def test_a_rank_that_has_failed_spoils_every_replay_that_it_joins(rank):
+    with rank.exchange(CONFIG) as exchange:
+        graph = Graph(exchange, draw(rank, CONFIG, 0))
+        if rank.index == 1:
+            exchange._backend._abandon()
+        assert graph.replay(draw(rank, CONFIG, 1)).out.isnan().all()
+        with pytest.raises(PeerError) as caught:
+            exchange.check()
+        assert caught.value.ranks == [1]
+
+
 def lose_a_peer(rank):
     config = replace(CONFIG, num_experts=12)
     with rank.exchange(config, timeout=6) as exchange:

@@ -26,7 +26,16 @@ from epmoe.exchange.eager.collective_link import (
     parse_notices,
 )
 from epmoe.exchange.eager.handshake import Call, Faults, polls
-from epmoe.exchange.eager.header import FIXED, ROWS, STAMP, TOKENS, headers, out_of_step
+from epmoe.exchange.eager.header import (
+    CALL,
+    FAILED,
+    FIXED,
+    ROWS,
+    STAMP,
+    TOKENS,
+    headers,
+    out_of_step,
+)
 from epmoe.exchange.faults import Fault
 from epmoe.exchange.stamp import NO_STAMP
 from epmoe.exchange.window.team import Team
@@ -39,7 +48,7 @@ class GraphLink(Link):
         super().__init__(team, device, timeout)
         self._device = device
         self._switched = self._captured = self._aborted = False
-        # Of fixed transfers: 1 for each rank that was ever out of step, and then their number.
+        # Of fixed transfers: 1 for each rank at fault in the first failure, and then their number.
         self._status = torch.zeros(team.size + 1, dtype=torch.int64, device=device)
         on_gpu = self._wire.type == "cuda"
         self._mirror = torch.zeros(
@@ -103,9 +112,11 @@ class GraphLink(Link):
         then 0. The host waits for nothing.
         """
         sent = headers(call, stamp, tokens, True, counts)
-        received = torch.zeros_like(sent)  # no call is 0, so an aborted transfer fails
+        had_failed = self._status[:-1].any()
+        sent[:, CALL].masked_fill_(had_failed, FAILED)  # or peers would use this rank's rows
+        received = torch.full_like(sent, FAILED)  # which an aborted transfer leaves there
         dist.all_to_all_single(received, sent, group=self._group)
-        culprits = self._status[:-1].bitwise_or_(out_of_step(received, self._rank))
+        culprits = self._status[:-1].bitwise_or_(out_of_step(received, self._rank) & ~had_failed)
         self._status[-1:].add_(1)
         # Ahead of the rows: a transfer whose sizes differ between ranks may never end.
         self._mirror.copy_(self._status, non_blocking=True)
@@ -133,6 +144,12 @@ class GraphLink(Link):
             elif not jit.wait_for_device(self._wire, self._impatience(ignored=Fault.CLOSED)):
                 raise Broken(self._abandon_transfer())
         self.raise_if_failed()
+
+    def leave_notice(self, faults: Faults) -> None:
+        super().leave_notice(faults)
+        if self._captured:
+            with suppress(RuntimeError):  # a CUDA error may be why this rank stops
+                self._status[self._rank].fill_(1)  # later replays fail, here and on the peers
 
     def _found(self) -> Faults:
         return {rank: Fault.OUT_OF_STEP for rank, flag in enumerate(self._seen[:-1]) if flag}

@@ -12,6 +12,7 @@ from epmoe.exchange.stamp import AGREEING, NO_STAMP
 
 # FIXED is 1 from a rank whose transfer has the capacity of its TOKENS. ROWS are those in use.
 CALL, STAMP, TOKENS, FIXED, ROWS = range(5)
+FAILED = 0  # in place of the call
 
 
 def headers(call: Call, stamp: int | Tensor, tokens: int, fixed: bool, counts: Tensor) -> Tensor:
@@ -45,4 +46,4 @@ def out_of_step(received: Tensor, rank: int) -> Tensor:
     named, agreeing, hashed = rounds != NO_STAMP, rounds == AGREEING, routers != 0
     other_round = (rounds != rounds[rank]) & (named & named[rank] | agreeing | agreeing[rank])
     other_layer = (layers != layers[rank]) & (routers != routers[rank]) & hashed & hashed[rank]
-    return (call != call[rank]) | unfit | other_round | other_layer
+    return (call != call[rank]) | (call == FAILED) | unfit | other_round | other_layer
