@@ -133,7 +133,7 @@ class CapturableBackend(CollectiveBackend):
         self.regions["weights"].zero_()
         for name, value in values.items():
             if name != "positions":
-                self.regions[name].view(torch.uint8)[:, :capacity] = value[record_of]
+                self.regions[name].view(torch.uint8)[:, :capacity] = value[record_of.clamp(min=0)]
         for name, blank in (("ids", -1), ("weights", 0)):
             self.regions[name][:, :capacity].masked_fill_(record_of[..., None] < 0, blank)
 
@@ -206,7 +206,7 @@ class CapturableBackend(CollectiveBackend):
                 for on, at, by in zip((plan.ranks >= 0).t(), places.t(), factors.t(), strict=True):
                     yield on, returned.flatten(0, 1)[at].float() * by[:, None]
             else:
-                places, first = plan.needed.cumsum(1) - 1, self._config.shared_ranks
+                places, first = (plan.needed.cumsum(1) - 1).clamp(min=0), self._config.shared_ranks
                 for rank in (*range(first, self._world), *range(first)):
                     yield plan.needed[rank], returned[rank][places[rank]]
             for rows in () if shared is None else shared:
