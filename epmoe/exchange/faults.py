@@ -23,7 +23,8 @@ def peer_error(faults: Mapping[int, Fault], timeout: float) -> PeerError:
         Fault.SILENT: f"was silent for {timeout:g} s",
         Fault.OUT_OF_STEP: (
             "is out of step (all ranks must make the same calls in one layout, and call the same "
-            "layer with the same rounds=, which is 1 beside a rank that replays a graph)"
+            "layer with the same rounds=, which is 1 beside a rank that replays a graph; on "
+            "the collective transport, no rank may have more tokens than another's graph)"
         ),
         Fault.RAISED: "left its exchange by an exception",
         Fault.CLOSED: "closed its exchange",

@@ -119,15 +119,18 @@ class EagerBackend(Backend):
         ranks = ranks.masked_fill(nth_on_rank > self._capacity[ranks], -1)
         served = ranks >= 0
         self._note_bad_ids(ids, active & (ids != -1) & ~served[:, :top_k])
-        self._expert_load += experts[:, :top_k][served[:, :top_k]].bincount(
-            minlength=config.num_experts
-        )
+        # No shape here follows the data: a CUDA graph captures this for the collective transport.
+        routed = experts[:, :top_k].clamp(min=0).flatten()
+        self._expert_load.index_add_(0, routed, served[:, :top_k].flatten().long())
 
-        replica, order = (ranks * self._most_local + local)[served].sort(stable=True)
-        counts = replica.bincount(minlength=self._world * self._most_local)
-        places = torch.empty_like(order)
-        places[order] = self._range(len(order)) - (counts.cumsum(0) - counts)[replica]
-        positions = torch.zeros_like(ranks).masked_scatter_(served, places)
+        nowhere = self._world * self._most_local
+        replica = (ranks * self._most_local + local).masked_fill(~served, nowhere)
+        replica, order = replica.flatten().sort(stable=True)
+        bounds = torch.searchsorted(replica, self._range(nowhere + 1))
+        places = torch.empty_like(order).scatter_(
+            0, order, self._range(len(order)) - bounds[replica]
+        )
+        positions, counts = places.view_as(ranks) * served, bounds.diff()
         needed = (ranks == self._range(self._world)[:, None, None]).any(2)
         if weights is None:
             weights = torch.ones_like(ids, dtype=torch.float32)
