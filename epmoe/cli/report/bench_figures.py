@@ -17,12 +17,12 @@ STAGES = {
     "group": "Group by expert",
     "ffn": "Expert FFN, one rank's share",
     "ffn_fp8": "Expert FFN in FP8, one rank's share",
-    "ffn_w4": "Expert FFN with 4-bit weights, one rank's share",
+    "ffn_w4": "4-bit expert FFN, one rank's share",
     "exchange_rank": "Dispatch and combine, rank layout",
     "exchange_expert": "Dispatch and combine, expert layout",
     "layer": "Whole layer",
     "layer_link": "Whole layer, one rank of a node on a stand-in link; targets are in floors",
-    "serve": "A whole step of a vLLM engine",
+    "serve": "A whole vLLM step",
 }
 _PEERS = {
     "vllm": "vLLM",
