@@ -6,20 +6,15 @@
 struct LocalPairs {
   const void* ids;
   const u8* active;     // null if every pair is
-  // For each expert, its index here or -1; then whether all are here, in order. Null means they are.
-  const int* local_of;
+  const int* local_of;  // for each expert, its index here or -1; null if all are here, in order
   u32 count, top_k, experts;
   int ids_are_wide, active_per_pair;
 
   // As it was loaded. Widening or testing a value would stall until it has arrived.
   struct Choice {
     int low = -1, high = 0;
-    u32 on = false, in_order = false;
+    u32 on = false;
   };
-
-  // It spares `local_expert` a load that depends on the id. It may precede pdl_wait(): the table
-  // changes only while the GPU is idle.
-  DEVICE u32 load_in_order() const { return local_of ? local_of[experts] : 1; }
 
   // Only loads, so that those of several pairs can be in flight together. A kernel that routes for
   // itself asks only for the mask, and sets `low`.
@@ -29,7 +24,7 @@ struct LocalPairs {
     const int* words = static_cast<const int*>(ids) + (u64(pair) << ids_are_wide);
     if (with_id) choice.low = words[0];
     if (with_id && ids_are_wide) choice.high = words[1];
-    choice.on = true, choice.in_order = load_in_order();
+    choice.on = true;
     if (active) choice.on = active[active_per_pair ? pair : pair / top_k];
     return choice;
   }
@@ -41,6 +36,6 @@ struct LocalPairs {
   // -1 for a pair that is masked, has a bad id, or belongs to an expert that is not here.
   DEVICE int local_expert(const Choice& choice) const {
     if (!choice.on || u64(id(choice)) >= experts) return -1;
-    return choice.in_order || !local_of ? choice.low : local_of[choice.low];
+    return local_of ? local_of[choice.low] : choice.low;
   }
 };

@@ -70,11 +70,9 @@ struct LocalInbox {
 
 // By the whole CTA, with a pair in each thread; the cached counts start at zero. A pair's place is
 // the number of pairs before it in the order (expert, pair number), so every CTA finds the same.
-DEVICE void sort_pairs(SharedStorage& s, const Params& p, const LocalPairs& pairs, u32 in_order) {
+DEVICE void sort_pairs(SharedStorage& s, const Params& p, const LocalPairs& pairs) {
   u32* keys = reinterpret_cast<u32*>(s.staging);
-  LocalPairs::Choice choice = pairs.load(threadIdx.x);
-  choice.in_order = in_order;
-  const int expert = pairs.local_expert(choice);
+  const int expert = pairs.local_expert(pairs.load(threadIdx.x));
   const u32 key = expert < 0 ? ~0u : expert * SORTED_PAIRS + threadIdx.x;
   if (threadIdx.x < SORTED_PAIRS) keys[threadIdx.x] = key;
   const bool speaks = expert >= 0 && atomicAdd(&s.runs[expert].x, 1) == 0;  // for its expert
@@ -121,7 +119,6 @@ extern "C" __global__ void __launch_bounds__(CTA_THREADS, 1)
                   const __grid_constant__ LocalRows rows,
                   const __grid_constant__ LocalCombine call) {
   const bool sorts = LocalInbox::CACHED && !rows.offsets;
-  const u32 in_order = pairs.load_in_order();  // early, as the weights have swept it out of L2
   // With many pairs, the first experts are likely to get some.
   if (threadIdx.x == CTA_THREADS - 1 && !sorts) prefetch_first_weights(p);
   SharedStorage& s = prepare_cta(maps);
@@ -135,7 +132,7 @@ extern "C" __global__ void __launch_bounds__(CTA_THREADS, 1)
   pdl_launch_dependents();
   const u32 first_index = claim_tile_index(p);
   if (sorts) {
-    sort_pairs(s, p, pairs, in_order);
+    sort_pairs(s, p, pairs);
   } else if (LocalInbox::CACHED) {
     for (u32 i = threadIdx.x; i < LOCAL_EXPERTS; i += CTA_THREADS)
       s.runs[i].x = inbox.read_count(i);
