@@ -21,6 +21,9 @@ class Table:
     `load` counts the pairs sent through a layer's table.
     """
 
+    # In a world of one with all experts in order, kernels can take the ids as they are.
+    bypassed = False
+
     def __init__(
         self,
         encode: Encoder,
@@ -37,6 +40,7 @@ class Table:
         """While no kernel runs: they read the table before they wait for earlier work."""
         for name, array in self._encode(placed, room).items():
             self.arrays[name].copy_(array)
+        self.bypassed &= placed == self.placed
         self.placed, self.room = placed, tuple(room)
 
 
@@ -75,5 +79,4 @@ def for_kernels(
 def for_one_rank(experts: int, placed: ExpertMap, room: Sequence[int]) -> dict[str, Tensor]:
     """`LocalPairs::local_of`, of local/port.cuh."""
     local = {expert: index for index, expert in enumerate(placed.experts_of_rank[0])}
-    table = [local.get(expert, -1) for expert in range(experts)]
-    return {"local_of": _ints([*table, table == list(range(experts))], torch.int32)}
+    return {"local_of": _ints([local.get(expert, -1) for expert in range(experts)], torch.int32)}

@@ -16,13 +16,21 @@ from epmoe.checks import ID_DTYPES, check_tensor, count_argument, is_dense
 from epmoe.config import FLOAT_DTYPES
 from epmoe.errors import ConfigError, InputError
 from epmoe.exchange import Exchange
-from epmoe.exchange.port import new_table, with_router
+from epmoe.exchange.port import with_router
 from epmoe.layer.fit import check_exchange, check_parts
 from epmoe.layer.fused_sm90.local import LocalRound
 from epmoe.layer.fused_sm90.round import FusedRound, fusion_obstacle
 from epmoe.layer.fused_sm90.window import WindowRound
 from epmoe.layer.parts import Experts, Router, SharedExperts
-from epmoe.layer.rebalance import Move, Placement, agree_on, checked_map, default_map, first_room
+from epmoe.layer.rebalance import (
+    Move,
+    Placement,
+    agree_on,
+    checked_map,
+    default_map,
+    first_room,
+    table_for,
+)
 from epmoe.layer.rounds import Round, run_rounds, stamped_weight
 from epmoe.layer.staged import LocalStagedRound, StagedRound
 from epmoe.layer.state import Part, assigns, read_ids, write_ids
@@ -88,10 +96,11 @@ class MoELayer(nn.Module):
         room = first_room(exchange, reserves=placement is not None)
         experts._reserve(room[exchange.rank])
         self._path: Round = kind(exchange, self._modules, batch_invariant)
-        self._path.table = new_table(exchange, placed, room)
-        # A rank that is short of slots can gain them, until a graph holds its weights' addresses.
+        self._path.table = table = table_for(exchange, placed, room, placement is not None)
+        # A layer can gain slots, or begin to read its table, until a graph holds its launches.
         short = room[exchange.rank] < first_room(exchange, reserves=True)[exchange.rank]
-        self._notes_capture, self._captured = short and self._device.type == "cuda", False
+        self._notes_capture = (short or table.bypassed) and self._device.type == "cuda"
+        self._captured = False
         self._staged = not self.fused
         self._checked = self._form()
         self._register()
@@ -129,10 +138,15 @@ class MoELayer(nn.Module):
         Move(self.exchange, self._path.table, self.experts).run(placement, self._make_room)
         self._follows_config, self._checked = False, self._form()
 
-    def _make_room(self, slots: int) -> int:
+    def _make_room(self, placed: ExpertMap, slots: int) -> int:
         """Ahead of a rebalance. Returns the stamp by which the ranks tell that it is one layer."""
         self._refit()
         old = self._path
+        if self._captured and old.table.bypassed and placed != old.table.placed:
+            raise ConfigError(
+                "a world of one cannot reorder its experts once a CUDA graph has captured the "
+                "layer, unless the layer was built with placement= or the config has spare_slots"
+            )
         if slots > (count := len(self.experts.down)):
             if self._captured:
                 raise ConfigError(
@@ -166,7 +180,7 @@ class MoELayer(nn.Module):
             placed = checked_map(exchange, self.placement) if own else default_map(exchange)
             same = len(table.room) == exchange.world_size
             room = table.room if own and same else first_room(exchange, reserves=own)
-            table = new_table(exchange, placed, room, self.expert_load)
+            table = table_for(exchange, placed, room, own, self.expert_load)
         held = table.placed.experts_of_rank[exchange.rank]
         check_parts(exchange, self.router, self.experts, self.shared, held, InputError)
         self.experts._reserve(table.room[exchange.rank])

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from epmoe.errors import ConfigError, exhaustion
 from epmoe.exchange import Exchange
-from epmoe.exchange.port import Courier, Parcel, Table, between_rounds, clashes
+from epmoe.exchange.port import Courier, Parcel, Table, between_rounds, clashes, new_table
 from epmoe.layer.parts import Experts
 from epmoe.placement import ExpertMap, map_experts, map_placement, most_slots
 
 Placement = Sequence[Sequence[int]]
+_MakeRoom = Callable[[ExpertMap, int], int]
 
 
 class _Vote(NamedTuple):
@@ -61,6 +62,19 @@ def first_room(exchange: Exchange, reserves: bool) -> tuple[int, ...]:
         return sizes
     first = config.shared_ranks
     return sizes[:first] + (most_slots(config, world),) * (world - first)
+
+
+def table_for(
+    exchange: Exchange,
+    placed: ExpertMap,
+    room: Sequence[int],
+    reserves: bool,
+    load: Tensor | None = None,
+) -> Table:
+    table, config = new_table(exchange, placed, room, load), exchange.config
+    in_order = placed.experts_of_rank == (tuple(range(config.num_experts)),)
+    table.bypassed = in_order and not (reserves or config.spare_slots)
+    return table
 
 
 def _poll(
@@ -120,13 +134,13 @@ class Move:
         self._old = table.placed
         self._incoming: dict[int, list[Tensor]] = {}  # for each slot that changes its expert
 
-    def _prepare(self, placement: Placement, make_room: Callable[[int], int]) -> _Vote:
+    def _prepare(self, placement: Placement, make_room: _MakeRoom) -> _Vote:
         exchange, experts = self._exchange, self._experts
         self._new = new = checked_map(exchange, placement)
         slots = most_slots(exchange.config, exchange.world_size)
         needs = zip(new.sizes, self._table.room, strict=True)
         self._room = [room if size <= room else slots for size, room in needs]
-        stamp = make_room(self._room[exchange.rank])
+        stamp = make_room(new, self._room[exchange.rank])
         stacks, before = experts._stacks(), self._old.experts_of_rank[exchange.rank]
         for slot, expert in enumerate(new.experts_of_rank[exchange.rank]):
             if before[slot : slot + 1] != (expert,):
@@ -162,8 +176,8 @@ class Move:
             self._table.write(self._new, self._room)
         self._experts._hold(self._new.experts_of_rank[self._exchange.rank])
 
-    def run(self, placement: Placement, make_room: Callable[[int], int]) -> None:
-        """`make_room(slots)` readies the layer or raises, and returns its stamp."""
+    def run(self, placement: Placement, make_room: _MakeRoom) -> None:
+        """`make_room(placed, slots)` readies the layer or raises, and returns its stamp."""
         exchange = self._exchange
         with between_rounds(exchange) as courier:
             votes, error = _poll(exchange, courier, lambda: self._prepare(placement, make_room))

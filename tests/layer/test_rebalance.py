@@ -135,7 +135,7 @@ def test_shared_ranks_keep_their_expert(rank):
 
 @on_ranks(1, transports=("host", "symm_mem"))
 def test_a_world_of_one_reorders_its_experts(rank):
-    config = make_config(spare_slots=7, hidden=128, max_tokens=64)
+    config = make_config(hidden=128, max_tokens=64)
     model, order = Form(config, rank.device, inner=64), [[*range(12, 3, -1), 0, 1, 2, 3]]
     batches = [tokens(rank, config, count) for count in (1, 8, 64)]  # each has kernels of its own
     with rank.exchange(config) as exchange:
@@ -269,8 +269,8 @@ def test_a_graph_is_replayed_across_a_rebalance(rank):
         exchange.check()
 
 
-@on_ranks(4, transports=("symm_mem",))
-def test_a_captured_layer_does_not_grow(rank):
+@on_ranks(1, 4, transports=("symm_mem",))
+def test_a_captured_layer_that_reserved_nothing_keeps_its_launches(rank):
     config = make_config(max_tokens=64)
     model, x = Form(config, rank.device, inner=24), tokens(rank, config, 6)
     with rank.exchange(config) as exchange:
@@ -278,8 +278,9 @@ def test_a_captured_layer_does_not_grow(rank):
         expected = layer(x)
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             out = layer(x)
-        with pytest.raises(ConfigError, match="CUDA graph" if rank.index == 1 else "rank 1 has"):
-            layer.rebalance(SWAPPED)
+        refuses = rank.index == 1 or rank.size == 1
+        with pytest.raises(ConfigError, match="CUDA graph" if refuses else "rank 1 has"):
+            layer.rebalance(SWAPPED if rank.size > 1 else [[*range(12, -1, -1)]])
         graph.replay()
         assert_same_bits("out", out, expected)
         exchange.check()

@@ -84,7 +84,6 @@ class EagerBackend(Backend):
         self._bad_id: InputError | None = None
 
         self._most_local = most_slots(config, team.size)
-        regions["counts"].resize_(team.size, self._most_local)  # an inbox may lack the spare slots
         self.encode = functools.partial(for_eager, team.rank, self._most_local)
         placed = map_experts(config, team.size)
         self.table = self.default_table = Table(self.encode, placed, placed.sizes, self._device)
@@ -110,10 +109,6 @@ class EagerBackend(Backend):
     def _local_index(self) -> Tensor:
         return self.table.arrays["local_index"]
 
-    def _count_for_layer(self, experts: Tensor, served: Tensor) -> None:
-        if (load := self.table.load) is not None:
-            load.index_add_(0, experts.clamp(min=0).flatten(), served.flatten().long())
-
     def _range(self, length: int) -> Tensor:
         return torch.arange(length, device=self._device)
 
@@ -138,11 +133,12 @@ class EagerBackend(Backend):
         nth_on_rank = (ranks[:, :, None] == ranks[:, None, :]).tril().sum(2)
         ranks = ranks.masked_fill(nth_on_rank > self._capacity[ranks], -1)
         served = ranks >= 0
-        self._count_for_layer(experts[:, :top_k], served[:, :top_k])
         self._note_bad_ids(ids, active & (ids != -1) & ~served[:, :top_k])
         # No shape here follows the data: a CUDA graph captures this for the collective transport.
         routed = experts[:, :top_k].clamp(min=0).flatten()
-        self._expert_load.index_add_(0, routed, served[:, :top_k].flatten().long())
+        for load in self._expert_load, self.table.load:
+            if load is not None:
+                load.index_add_(0, routed, served[:, :top_k].flatten().long())
 
         nowhere = self._world * self._most_local
         replica = (ranks * self._most_local + local).masked_fill(~served, nowhere)

@@ -17,7 +17,7 @@ from epmoe.exchange.eager.handshake import Call, Faults
 from epmoe.exchange.stamp import NO_STAMP, clashes
 from epmoe.exchange.window.host import available_memory
 from epmoe.exchange.window.team import Team
-from epmoe.placement import map_experts
+from epmoe.placement import most_slots
 
 
 class CollectiveBackend(EagerBackend):
@@ -164,9 +164,8 @@ def from_bytes(columns: Tensor, dtype: torch.dtype) -> Tensor:
 def _allocate_inbox(config: MoEConfig, world_size: int, device: torch.device) -> dict[str, Tensor]:
     """The regions of a window that hold data, in private memory and for any number of ranks."""
     slots, pairs = (world_size, config.max_tokens), pairs_per_token(config)
-    most_local = max(map(len, map_experts(config, world_size).experts_of_rank))
     shapes: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
-        "counts": ((world_size, most_local), torch.int32),
+        "counts": ((world_size, most_slots(config, world_size)), torch.int32),
         "ids": ((*slots, pairs), torch.int32),
         "weights": ((*slots, pairs), torch.float32),
         "positions": ((*slots, pairs), torch.int32),

@@ -60,7 +60,7 @@ class CudaPort(LocalPort):
     def set_routing(self, routing: Routing, tokens: int, active: Tensor | None) -> Struct:
         """For the `sum` that follows. Returns the round's `LocalPairs`."""
         pairs, call, table = self._pairs, self._sum, self.table
-        pairs.local_of = table.arrays["local_of"].data_ptr()
+        pairs.local_of = 0 if table.bypassed else table.arrays["local_of"].data_ptr()
         call.layer_load = jit.address(table.load)
         pairs.ids, pairs.ids_are_wide, call.weights, call.weight_type = routing
         call.tokens, pairs.count = tokens, tokens * self.config.top_k
