@@ -13,7 +13,10 @@ constexpr int HIDDEN = JIT_HIDDEN;
 constexpr int INTERMEDIATE = JIT_INTERMEDIATE;
 constexpr Activation ACTIVATION = JIT_ACTIVATION;
 // Its parameters, or 0 for those that it does not have.
-constexpr float ALPHA = JIT_ALPHA, BETA = JIT_BETA, LIMIT = JIT_LIMIT, UP_LIMIT = JIT_UP_LIMIT;
+constexpr float ALPHA = JIT_ALPHA;
+constexpr float BETA = JIT_BETA;
+constexpr float LIMIT = JIT_LIMIT;
+constexpr float UP_LIMIT = JIT_UP_LIMIT;
 constexpr bool GEMM1_HAS_BIAS = JIT_GEMM1_HAS_BIAS;
 constexpr bool GEMM2_HAS_BIAS = JIT_GEMM2_HAS_BIAS;
 // In the fused layer: warps gather GEMM 1's rows, and GEMM 2's rows go to listed addresses.
