@@ -226,3 +226,39 @@ def test_a_steep_load_is_cut_into_shares_that_pack(experts, ranks):
 def test_a_current_that_does_not_fit_is_refused(current, spare, message):
     with pytest.raises(ConfigError, match=message):
         plan_placement([1, 2, 3, 4], 2, spare_slots=spare, current=current)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_plan_without_some_ranks_fits_the_slots_of_the_others(seed):
+    draw = random.Random(seed)
+    ranks, experts = draw.randint(2, 8), draw.randint(8, 40)
+    excluded = draw.sample(range(ranks), draw.randint(1, ranks - 1))
+    live = ranks - len(excluded)
+    spare = min(ranks * -(-experts // live) - experts + draw.randint(0, 9), experts * (ranks - 1))
+    load = [draw.paretovariate(1.5) for _ in range(experts)]
+    before = plan_placement(load, ranks, spare_slots=spare)
+    left = [[] if rank in excluded else row for rank, row in enumerate(before)]
+    width, peaks = -(-(experts + spare) // ranks), []
+    for current in None, before, left:
+        plan = plan_placement(load, ranks, spare_slots=spare, current=current, excluded=excluded)
+        assert [len(row) for row in plan] == [len(set(row)) for row in plan]
+        assert not any(plan[rank] for rank in excluded) and max(map(len, plan)) <= width
+        copies = Counter(itertools.chain(*plan))
+        assert sorted(copies) == list(range(experts)) and copies.total() <= experts + spare
+        peaks.append(max(sum(load[e] / copies[e] for e in row) for row in plan))
+    assert peaks[1] == peaks[2] <= 1.02 * peaks[0]
+
+
+def test_lost_experts_take_the_slots_of_the_coldest_replicas():
+    left = [[0, 1, 2, 5], [], [5, 0, 3, 1]]
+    plan = plan_placement([10, 9, 4, 3, 2, 1], 3, spare_slots=6, current=left, excluded=[1])
+    assert plan in ([[0, 1, 2, 4], [], left[2]], [left[0], [], [4, 0, 3, 1]])
+
+
+@pytest.mark.parametrize(
+    ("excluded", "message"),
+    [([1, 2], "2 ranks .* have 6 slots for 8 experts"), ([4], "0 to 3, got 4"), (1, "got 1")],
+)
+def test_excluded_ranks_that_cannot_be_planned_for_are_refused(excluded, message):
+    with pytest.raises(ConfigError, match=message):
+        plan_placement([1] * 8, 4, spare_slots=4, excluded=excluded)

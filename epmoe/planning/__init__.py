@@ -1,0 +1,1 @@
+"""The search behind `plan_placement`, on whole numbers."""
