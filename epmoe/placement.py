@@ -1,6 +1,6 @@
 """Which rank holds which expert."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from epmoe.config import MoEConfig
@@ -18,6 +18,17 @@ class ExpertMap:
     @property
     def sizes(self) -> tuple[int, ...]:
         return tuple(map(len, self.experts_of_rank))
+
+    @property
+    def lost(self) -> list[int]:
+        """The experts that no rank holds."""
+        return [expert for expert, homes in enumerate(self.replicas) if not homes]
+
+    def without(self, ranks: Collection[int]) -> "ExpertMap":
+        return ExpertMap(
+            tuple(() if r in ranks else experts for r, experts in enumerate(self.experts_of_rank)),
+            tuple(tuple(h for h in homes if h[0] not in ranks) for homes in self.replicas),
+        )
 
 
 def map_experts(config: MoEConfig, world_size: int) -> ExpertMap:

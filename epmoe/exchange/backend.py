@@ -11,6 +11,7 @@ from torch import Tensor
 from epmoe.config import MoEConfig, payload_dtype, scales_per_row
 from epmoe.exchange.faults import Fault
 from epmoe.exchange.stamp import NO_STAMP
+from epmoe.exchange.survivors import Survivors
 from epmoe.exchange.table import Encoder, Table
 
 
@@ -143,6 +144,18 @@ class Backend(ABC):
     @abstractmethod
     def abandon(self) -> None:
         """This rank cannot go on: fail its later calls and replays, and tell the peers."""
+
+    @abstractmethod
+    def stop(self, faults: Mapping[int, Fault]) -> None:
+        """Fail, if that has not happened yet, tell the peers, and let queued work end."""
+
+    @abstractmethod
+    def regroup(self, survivors: Survivors) -> None:
+        """After `stop`, by all survivors: move to windows that only they can reach."""
+
+    @abstractmethod
+    def resume(self) -> None:
+        """Once all survivors have regrouped: start afresh among them."""
 
     @abstractmethod
     def raise_if_failed(self) -> None:

@@ -4,7 +4,7 @@ So they take the exchange's own transport, with its deadlines and notices, and n
 process group nor its store.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from epmoe.config import pairs_per_token, payload_dtype, scales_per_row
 from epmoe.errors import InputError
 from epmoe.exchange.exchange import Exchange
 from epmoe.exchange.table import Table
-from epmoe.placement import ExpertMap, map_experts
+from epmoe.placement import ExpertMap
 
 _MOST_BYTES = 32 << 20  # that a rank sends in one dispatch
 _TORN = "an exception ended a rebalance midway: close this exchange, and build the layer again"
@@ -39,6 +39,10 @@ def _spans(pieces: Sequence[Tensor], start: int, rows: Tensor) -> Iterator[tuple
         offset += len(piece)
 
 
+def excluded_ranks(exchange: Exchange) -> list[int]:
+    return [] if exchange._members is None else exchange._members.excluded
+
+
 class Courier:
     """All ranks make the same calls, with parcels that differ only in their pieces."""
 
@@ -48,16 +52,25 @@ class Courier:
         self._most_rows = min(config.max_tokens, max(1, _MOST_BYTES // self._row_bytes))
         self._tables: dict[int, Table] = {}
 
-    def gather(self, message: bytes) -> list[bytes]:
-        """Every rank's message. All have the same length."""
+    def gather(self, message: bytes) -> dict[int, bytes]:
+        """The message of each rank that is not excluded. All have the same length."""
         exchange = self._exchange
         rank, world = exchange.rank, exchange.world_size
         messages = torch.tensor([list(message)] * world, dtype=torch.uint8, device=exchange.device)
-        routes = [(r, (r + shift) % world) for r in range(world) for shift in range(1, world)]
+        live = sorted(set(range(world)).difference(excluded_ranks(exchange)))
+        routes = [(r, other) for i, r in enumerate(live) for other in live[i + 1 :] + live[:i]]
         self.deliver(
             [Parcel(*r, len(message), [messages[r[0]]] if rank in r else ()) for r in routes]
         )
-        return [bytes(row) for row in messages.tolist()]
+        return {rank: bytes(messages[rank].tolist()) for rank in live}
+
+    def commit(self, action: Callable[[], None]) -> None:
+        """Once all ranks are here. See `Members.commit`."""
+        if (members := self._exchange._members) is None:
+            return action()
+        # One dispatch of no consequence, in which each rank waits for all.
+        rank = self._exchange.rank
+        members.commit(lambda: self.deliver([Parcel(rank, rank, 1)]), action)
 
     def deliver(self, parcels: Sequence[Parcel]) -> None:
         """Returns once this rank's have arrived. Each source sends its own one after another."""
@@ -101,7 +114,7 @@ class Courier:
         """It sends every routed expert's pairs to that rank."""
         if target not in self._tables:
             exchange, config = self._exchange, self._exchange.config
-            placed, routed = map_experts(config, exchange.world_size), config.num_experts
+            placed, routed = exchange._backend.default_table.placed, config.num_experts
             replicas = (((target, 0),),) * routed + placed.replicas[routed:]
             self._tables[target] = Table(
                 exchange._backend.encode,

@@ -1,7 +1,7 @@
 """`Exchange`: checks each call and the order of calls, then hands it to a backend."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from types import TracebackType
 from typing import Self
@@ -16,6 +16,7 @@ from epmoe.config import FLOAT_DTYPES, MoEConfig, payload_dtype, scales_per_row
 from epmoe.errors import ConfigError, InputError
 from epmoe.exchange.backend import Backend, ExpertBuffers
 from epmoe.exchange.cuda.port import ExpertPort
+from epmoe.exchange.exclusion import Members
 from epmoe.exchange.local.port import LocalPort
 from epmoe.exchange.options import DEFAULT_TIMEOUT, checked_timeout, resolve_device
 from epmoe.exchange.results import Dispatched, Pending
@@ -64,7 +65,8 @@ class Exchange:
         self._local: LocalPort | None = None
         self._port: ExpertPort | None = None
         self._agreement: RoundAgreement | None = None
-        self._layers = 0
+        self._members: Members | None = None
+        self._layers = self._exclusions = 0
         self._need = 0  # the rounds to post when the next round is sent
         self._lent: tuple[Table, int] | None = None  # for the next dispatch, with this rank's slots
         self._expert_buffers: dict[int, ExpertBuffers] = {}  # by the number of slots
@@ -104,6 +106,7 @@ class Exchange:
             self._open = self._open_backend()
         if team.size > 1:
             self._agreement = open_agreement(team, self.transport, self._timeout)
+            self._members = Members(team, self._backend, self._agreement, self._timeout)
 
     def _make_team(self, group: dist.ProcessGroup | None) -> Team:
         return Team(group, self.device)
@@ -157,10 +160,11 @@ class Exchange:
             backend = self._ready_backend()
             sent = self._dispatch(backend.send_dispatch, x, ids, weights, active, scales, layout)
             self._half_done = "a dispatch is pending: call its wait() first"
-        result, _, _, buffers = sent
+        (result, _, _, buffers), exclusions = sent, self._exclusions
 
         @labelled
         def wait_dispatch() -> Dispatched:
+            self._require_no_exclusion_since(exclusions)
             self._backend.receive_dispatch(buffers)
             self._round, self._half_done, self._dispatcher = sent, None, threading.get_ident()
             return result
@@ -200,9 +204,11 @@ class Exchange:
             y, out, weights, shared, buffers = self._end_round(y, dispatched, weights, out, shared)
             backend.send_combine(y, buffers)
             self._half_done = "a combine is pending: call its wait() first"
+        exclusions = self._exclusions
 
         @labelled
         def wait_combine() -> Tensor:
+            self._require_no_exclusion_since(exclusions)
             self._backend.receive_combine(out, weights, shared, buffers)
             self._half_done = None
             return out
@@ -218,6 +224,25 @@ class Exchange:
             torch.cuda.synchronize(self.device)
         if self._local is not None:
             self._local.check()
+
+    def exclude(self, ranks: Iterable[int]) -> list[int]:
+        """Go on without `ranks`, as a rule those of a PeerError. All survivors call it.
+
+        Returns all ranks that are excluded by now, the same on each survivor. A rank that is among
+        them gets a PeerError. A round that was under way is dropped.
+        """
+        with self._turn, torch.inference_mode(False):
+            self._require_open()
+            if self._members is None:
+                raise InputError("a world of one has no other rank to exclude")
+            self._members.exclude(ranks)
+            self._round = self._half_done = self._lent = None
+            self._need, self._exclusions = 0, self._exclusions + 1
+            return list(self._members.excluded)
+
+    def _require_no_exclusion_since(self, exclusions: int) -> None:
+        if exclusions != self._exclusions:
+            raise InputError("exclude() has dropped this call's round: dispatch again")
 
     def raise_if_failed(self) -> None:
         """For integrations: raise a PeerError that is already known, and wait for nothing."""
@@ -257,7 +282,7 @@ class Exchange:
     def _close(self, by_exception: bool) -> None:
         self._turn.wait()  # a call of another thread may be using the window
         backend, agreement, self._open, self._closed = self._open, self._agreement, None, True
-        self._round = self._agreement = self._port = None
+        self._round = self._agreement = self._members = self._port = None
         self._expert_buffers = {}
         self._turn.lock.release()
         try:

@@ -10,7 +10,8 @@ class Fault(IntEnum):
     SILENT = 1
     OUT_OF_STEP = 2
     RAISED = 3
-    CLOSED = 4
+    EXCLUDED = 4
+    CLOSED = 5
 
 
 def notice(fault: Fault, rank_mask: int) -> int:
@@ -27,10 +28,11 @@ def peer_error(faults: Mapping[int, Fault], timeout: float) -> PeerError:
             "the collective transport, no rank may have more tokens than another's graph)"
         ),
         Fault.RAISED: "left its exchange by an exception",
+        Fault.EXCLUDED: "is excluded",
         Fault.CLOSED: "closed its exchange",
     }
     causes = "; ".join(f"rank {rank} {reasons[fault]}" for rank, fault in sorted(faults.items()))
-    return PeerError(f"{causes}. This exchange cannot be used again", faults)
+    return PeerError(f"{causes}. Only ranks that call exclude() together can go on", faults)
 
 
 def bad_id_error(value: int, token: int, k: int, num_experts: int) -> InputError:

@@ -12,7 +12,7 @@ from torch import Tensor
 from epmoe import jit
 from epmoe.config import MoEConfig
 from epmoe.errors import InputError
-from epmoe.exchange.courier import Courier, Parcel, between_rounds
+from epmoe.exchange.courier import Courier, Parcel, between_rounds, excluded_ranks
 from epmoe.exchange.cuda import CudaBackend
 from epmoe.exchange.cuda.plan import CommContext, Routing, window_constants
 from epmoe.exchange.cuda.port import ExpertPort
@@ -39,6 +39,7 @@ __all__ = [
     "Table",
     "between_rounds",
     "clashes",
+    "excluded_ranks",
     "with_router",
 ]
 
@@ -61,7 +62,15 @@ def new_table(
         # Copied from the host, so that it is there whichever stream the first round takes.
         zeros = torch.zeros(exchange.config.num_experts, dtype=torch.int64, device="cpu")
         load = (zeros if load is None else load).to(exchange.device)
-        return Table(encode, placed, room, exchange.device, load)
+        table = Table(encode, placed, room, exchange.device, load)
+    follow_exclusions(exchange, table)
+    return table
+
+
+def follow_exclusions(exchange: Exchange, table: Table) -> None:
+    """A copy of a table needs this too."""
+    if exchange._members is not None:
+        exchange._members.follow(table)
 
 
 def lend_table(exchange: Exchange, table: Table, slots: int) -> None:

@@ -9,12 +9,14 @@ behind. Two sets of needs take turns, as no rank can post two calls ahead of one
 import time
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 
 from epmoe.errors import ConfigError
 from epmoe.exchange.backend import Backend
 from epmoe.exchange.eager.handshake import polls
 from epmoe.exchange.faults import Fault
-from epmoe.exchange.window.host import fence, map_windows
+from epmoe.exchange.polls import FileLog, Log, StoreLog
+from epmoe.exchange.window.host import fence, share_file
 from epmoe.exchange.window.store import StoreLost
 from epmoe.exchange.window.team import Team
 
@@ -26,9 +28,11 @@ _CALL_MASK = (1 << 31) - 1
 class RoundAgreement(ABC):
     """A rank's need is one word: (call << 32) | rounds."""
 
+    log: Log  # for exclusions, through the same memory or store
+
     def __init__(self, team: Team, timeout: float) -> None:
-        self._rank, self._world, self._timeout = team.rank, team.size, timeout
-        self._call = 0
+        self._rank, self._live, self._timeout = team.rank, set(range(team.size)), timeout
+        self.call = 0
 
     @abstractmethod
     def _write(self, word: int) -> None: ...
@@ -40,14 +44,18 @@ class RoundAgreement(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def resume(self, calls: Mapping[int, int]) -> None:
+        """Among the survivors, which had reached these calls. No word that they left matches."""
+        self._live, self.call = set(calls), max(calls.values()) + 1 & _CALL_MASK
+
     def post(self, rounds: int) -> None:
-        self._call = self._call + 1 & _CALL_MASK
-        self._write(self._call << 32 | rounds)
+        self.call = self.call + 1 & _CALL_MASK
+        self._write(self.call << 32 | rounds)
 
     def largest(self, backend: Backend) -> int:
         """Call this once the first round is queued."""
         start = time.monotonic()
-        while len(needs := self._needs(start)) < self._world:
+        while len(needs := self._needs(start)) < len(self._live):
             if time.monotonic() - start > _SPIN_SECONDS:
                 needs = self._wait(backend, start)
                 break
@@ -55,15 +63,15 @@ class RoundAgreement(ABC):
 
     def _needs(self, start: float) -> dict[int, int]:
         """Of each rank that has posted for this call."""
-        call, words = self._call, self._read(start + self._timeout)
-        return {rank: word & 0xFFFFFFFF for rank, word in enumerate(words) if word >> 32 == call}
+        call, words = self.call, self._read(start + self._timeout)
+        return {rank: words[rank] & 0xFFFFFFFF for rank in self._live if words[rank] >> 32 == call}
 
     def _wait(self, backend: Backend, start: float) -> dict[int, int]:
         for _ in polls(start + self._timeout + _GRACE - time.monotonic()):
-            if len(needs := self._needs(start)) == self._world:
+            if len(needs := self._needs(start)) == len(self._live):
                 return needs
             backend.raise_if_failed()
-        absent = set(range(self._world)) - set(needs) - {self._rank}
+        absent = self._live - set(needs) - {self._rank}
         backend.fail(dict.fromkeys(absent, Fault.SILENT))
 
 
@@ -72,18 +80,20 @@ class WindowAgreement(RoundAgreement):
 
     def __init__(self, team: Team, timeout: float) -> None:
         super().__init__(team, timeout)
-        words = map_windows(team, 16 * team.size)[0].cast("q")
+        self._file, memory = share_file(team, 16 * team.size)
+        words, self.log = memory.cast("q"), FileLog(self._file, len(memory))
         self._sets = words[: team.size], words[team.size :]
 
     def _write(self, word: int) -> None:
-        self._sets[self._call & 1][self._rank] = word
+        self._sets[self.call & 1][self._rank] = word
         fence()
 
     def _read(self, deadline: float) -> list[int]:
-        return self._sets[self._call & 1].tolist()
+        return self._sets[self.call & 1].tolist()
 
     def close(self) -> None:
         del self._sets
+        self._file.close()
 
 
 class StoreAgreement(RoundAgreement):
@@ -92,20 +102,21 @@ class StoreAgreement(RoundAgreement):
     def __init__(self, team: Team, timeout: float) -> None:
         super().__init__(team, timeout)
         self._sets = [[f"{turn}/{rank}" for rank in range(team.size)] for turn in (0, 1)]
-        self._board = team.open_board("rounds", self._sets[0] + self._sets[1])
+        self._board = team.open_board("rounds", [*self._sets[0], *self._sets[1], StoreLog.KEY])
+        self.log = StoreLog(self._board, timeout)
 
     def _write(self, word: int) -> None:
-        self._board.tell("set", self._sets[self._call & 1][self._rank], str(word))
+        self._board.tell("set", self._sets[self.call & 1][self._rank], str(word))
 
     def _read(self, deadline: float) -> list[int]:
-        words = self._board.ask(deadline, "multi_get", self._sets[self._call & 1])
+        words = self._board.ask(deadline, "multi_get", self._sets[self.call & 1])
         return [int(word or 0) for word in words]
 
     def largest(self, backend: Backend) -> int:
         try:
             return super().largest(backend)
         except StoreLost:
-            backend.fail(dict.fromkeys(set(range(self._world)) - {self._rank}, Fault.SILENT))
+            backend.fail(dict.fromkeys(self._live - {self._rank}, Fault.SILENT))
 
     def close(self) -> None:
         self._board.close()

@@ -10,7 +10,7 @@ Ranks may build their layers in any order, and build one again. So numbers that 
 if the routers differ too. Those are read in each round, which also holds for a graph's replay.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -40,7 +40,7 @@ def _clash(a: int, b: int) -> bool:
     return bool((a ^ b) >> 3 & 127) and len(routers - {0}) == 2
 
 
-def clashes(stamps: Sequence[int], rank: int) -> dict[int, Fault]:
+def clashes(stamps: Mapping[int, int], rank: int) -> dict[int, Fault]:
     """The ranks that are not in the round that `rank` is in."""
-    peers = (peer for peer, stamp in enumerate(stamps) if _clash(stamp, stamps[rank]))
+    peers = (peer for peer, stamp in stamps.items() if _clash(stamp, stamps[rank]))
     return dict.fromkeys(peers, Fault.OUT_OF_STEP)

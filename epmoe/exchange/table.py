@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from epmoe.config import MAX_RANKS, MoEConfig
+from epmoe.config import MAX_RANKS
 from epmoe.placement import ExpertMap
 
 # From a placement and each rank's room to arrays whose shapes depend on neither.
@@ -65,13 +65,13 @@ def for_eager(rank: int, slots: int, placed: ExpertMap, room: Sequence[int]) -> 
 
 
 def for_kernels(
-    struct: type[ctypes.Structure], config: MoEConfig, placed: ExpertMap, room: Sequence[int]
+    struct: type[ctypes.Structure], placed: ExpertMap, room: Sequence[int]
 ) -> dict[str, Tensor]:
     """`struct` is `Placement`, of cuda/context.cuh."""
-    table, routed = struct(), placed.replicas[: config.num_experts]
-    homes = [local * MAX_RANKS + rank for replicas in routed for rank, local in replicas]
+    table = struct()
+    homes = [local * MAX_RANKS + rank for replicas in placed.replicas for rank, local in replicas]
     table.room[: len(room)] = list(room)
-    table.first[: len(routed) + 1] = _first_replicas(routed)
+    table.first[: len(placed.replicas) + 1] = _first_replicas(placed.replicas)
     table.homes[: len(homes)] = homes
     return {"struct": torch.frombuffer(bytearray(table), dtype=torch.uint8).clone()}
 

@@ -5,8 +5,9 @@ import itertools
 import os
 import pickle
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, SupportsIndex
 
 import torch
@@ -16,7 +17,7 @@ from epmoe.checks import ID_DTYPES, check_tensor, count_argument, is_dense
 from epmoe.config import FLOAT_DTYPES
 from epmoe.errors import ConfigError, InputError
 from epmoe.exchange import Exchange
-from epmoe.exchange.port import with_router
+from epmoe.exchange.port import follow_exclusions, with_router
 from epmoe.layer.fit import check_exchange, check_parts
 from epmoe.layer.fused_sm90.local import LocalRound
 from epmoe.layer.fused_sm90.round import FusedRound, fusion_obstacle
@@ -58,6 +59,8 @@ class MoELayer(nn.Module):
         placement: the experts of each routed rank, in place of the config's. All ranks then
             build the layer together.
     """
+
+    _checkpoint: tuple[str | Path, int] | None = None  # and the layer's number in it
 
     def __init__(
         self,
@@ -131,15 +134,26 @@ class MoELayer(nn.Module):
         """Move the experts to `placement`, in place. All ranks call it together, between rounds.
 
         A placement that is impossible or differs between ranks is a ConfigError on all of them, and
-        the old one stays in force.
+        the old one stays in force. Experts that an exclusion has lost are read from the checkpoint.
         """
         if self.exchange is not self._checked[0]:
             self._refit()
-        Move(self.exchange, self._path.table, self.experts).run(placement, self._make_room)
+        Move(self.exchange, self._path.table, self).run(placement)
+
+    def _read_experts(self, ids: Sequence[int]) -> Experts:
+        from epmoe.layer.checkpoint.pretrained import load_experts
+
+        if self._checkpoint is None:
+            raise ConfigError(
+                f"experts {self._path.table.placed.lost} were lost with an excluded rank, and only "
+                "a layer from from_pretrained can read them again: build a new one with placement="
+            )
+        return load_experts(*self._checkpoint, self.exchange, ids)
+
+    def _moved(self) -> None:
         self._follows_config, self._checked = False, self._form()
 
     def _make_room(self, placed: ExpertMap, slots: int) -> int:
-        """Ahead of a rebalance. Returns the stamp by which the ranks tell that it is one layer."""
         self._refit()
         old = self._path
         if self._captured and old.table.bypassed and placed != old.table.placed:
@@ -196,6 +210,7 @@ class MoELayer(nn.Module):
     def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         self._register()  # or a compiled copy would run the original
+        follow_exclusions(self.exchange, self._path.table)
 
     def __copy__(self) -> "MoELayer":
         twin = object.__new__(type(self))
@@ -260,6 +275,7 @@ class MoELayer(nn.Module):
 
         Each rank reads only its own experts. With `placement`, all ranks call it together.
         """
+        from epmoe.layer.checkpoint.files import lasting_location
         from epmoe.layer.checkpoint.pretrained import load_parts
 
         # The ranks agree before they read, which may take some much longer than others.
@@ -269,7 +285,9 @@ class MoELayer(nn.Module):
         options: dict[str, Any] = {"batch_invariant": batch_invariant, "fused": fused}
         if placement is not None:
             options["placement"] = placed
-        return cls(exchange, router, experts, shared=shared, **options)
+        built = cls(exchange, router, experts, shared=shared, **options)
+        built._checkpoint = lasting_location(checkpoint), layer
+        return built
 
     def forward(
         self,

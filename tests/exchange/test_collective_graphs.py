@@ -302,6 +302,6 @@ def test_stamps_are_made_and_compared_as_on_the_host(device):
         expected = [with_router(*its) for its in given]
         assert received[:, header.STAMP].tolist() == expected
         culprits = header.out_of_step(received, 2).nonzero()[:, 0].tolist()
-        assert culprits == list(clashes(expected, 2))
+        assert culprits == list(clashes(dict(enumerate(expected)), 2))
         found.add(len(culprits))
     assert len(found) > 3

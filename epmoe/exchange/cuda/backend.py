@@ -14,7 +14,7 @@ from torch import Tensor
 
 from epmoe import jit
 from epmoe.config import MoEConfig, pairs_per_token
-from epmoe.errors import Error
+from epmoe.errors import ConfigError, Error
 from epmoe.exchange.backend import Backend, ExpertBuffers, RankBuffers
 from epmoe.exchange.cuda.plan import (
     MAX_WAVES,
@@ -29,9 +29,11 @@ from epmoe.exchange.cuda.plan import (
     sized_structs,
 )
 from epmoe.exchange.faults import Fault, bad_id_error, notice, peer_error
+from epmoe.exchange.survivors import Survivors
 from epmoe.exchange.table import Table, for_kernels
 from epmoe.exchange.window.device import DeviceWindow
 from epmoe.exchange.window.layout import FIRST_EPOCH, MAX_SIGNALS, WindowLayout
+from epmoe.exchange.window.remap import renew_windows
 from epmoe.exchange.window.team import Team
 from epmoe.jit import address, architecture, compile_cubin, load_kernels, sm_count, wait_for_device
 from epmoe.jit.launcher import checked, driver, under_mps
@@ -60,6 +62,15 @@ def _dispatch_output(buffers: ExpertBuffers) -> Struct:
     addresses = {name: tensor.data_ptr() for name, tensor in vars(buffers).items()}
     sizes = {"capacity": len(buffers.expand_x), "slots": len(buffers.expert_token_nums)}
     return DispatchOutput(**addresses, **sizes)
+
+
+def _first_state(**fields: object) -> Tensor:
+    state = State(progress=(FIRST_EPOCH << 1,) * MAX_SIGNALS, **fields)
+    return torch.frombuffer(state, dtype=torch.uint8)
+
+
+def _notice_of(faults: Mapping[int, Fault]) -> int:
+    return notice(min(faults.values()), sum(1 << rank for rank in faults))
 
 
 def raise_bad_id(record: Tensor, num_experts: int) -> None:
@@ -148,13 +159,10 @@ class CudaBackend(Backend):
         placed = map_experts(config, team.size)
         zeros = functools.partial(torch.zeros, device=team.device)
 
-        def on_device(struct: Struct) -> Tensor:
-            return torch.frombuffer(struct, dtype=torch.uint8).to(team.device)
-
         sent, placement = sized_structs(config, team.size)
-        self.encode = functools.partial(for_kernels, placement, config)
+        self.encode = functools.partial(for_kernels, placement)
         self.table = self.default_table = Table(self.encode, placed, placed.sizes, team.device)
-        self._state = on_device(State(progress=(FIRST_EPOCH << 1,) * MAX_SIGNALS))
+        self._state = _first_state().to(team.device)
         # Kernels report a failure into pinned memory, so that calls see it without synchronising.
         self._pinned = torch.zeros(2, dtype=torch.int64, device="cpu", pin_memory=True)
         self._failure = ctypes.c_uint64.from_address(self._pinned.data_ptr())
@@ -166,8 +174,7 @@ class CudaBackend(Backend):
             "pair_rows": zeros(pairs, dtype=torch.int32),
             "expert_load": self._expert_load,
         }
-        for name in ("signals", "releases", "notices"):
-            self.regions[name].zero_()
+        self._clear_flags()
         self._side_stream = torch.cuda.Stream(team.device)
         torch.cuda.current_stream(team.device).synchronize()
         return CommContext(
@@ -178,6 +185,10 @@ class CudaBackend(Backend):
             rank=team.rank,
             max_chunks=max_chunks,
         )
+
+    def _clear_flags(self) -> None:
+        for name in ("signals", "releases", "notices"):
+            self.regions[name].zero_()
 
     def _update_gating(self) -> None:
         neighbours = [other for other in _open_backends if other._team.device == self._team.device]
@@ -286,16 +297,47 @@ class CudaBackend(Backend):
 
     def fail(self, faults: Mapping[int, Fault]) -> NoReturn:
         self.raise_if_failed()
-        self._failure.value = notice(min(faults.values()), sum(1 << rank for rank in faults))
+        self._failure.value = _notice_of(faults)
         raise peer_error(faults, self._timeout)
 
     def abandon(self) -> None:
-        if self._failure.value:
-            return
+        if not self._failure.value:
+            self._fail_kernels(_notice_of({self._team.rank: Fault.RAISED}))
+
+    def _fail_kernels(self, word: int) -> None:
+        """The notice ends the waits of those that are queued, here and on the peers."""
         with torch.cuda.device(self._team.device):
-            self._tell_peers(Fault.RAISED)
-            self._failure.value = word = notice(Fault.RAISED, 1 << self._team.rank)
+            self._send_notice(word)
+            self._failure.value = word
             self._state[State.failure.offset :][: State.failure.size].view(torch.int64).fill_(word)
+
+    def stop(self, faults: Mapping[int, Fault]) -> None:
+        # Also after a failure: if the host found it, neither the kernels nor the peers know.
+        self._fail_kernels(self._failure.value or _notice_of(faults))
+        deadline = time.monotonic() + self._timeout + _GRACE
+        if not wait_for_device(self._team.device, lambda: time.monotonic() > deadline):
+            raise ConfigError(
+                f"{self._team.device} is still busy after {self._timeout:g} s: abort any "
+                "collective that waits for the excluded ranks before calling exclude"
+            )
+
+    def regroup(self, survivors: Survivors) -> None:
+        gone = set(range(self._team.size)).difference(survivors.ranks)
+        self._excluded = sum(1 << rank for rank in gone)
+
+        def clear() -> None:
+            self._clear_flags()
+            for name in ("counts", "starts"):  # those of the excluded ranks stay so
+                self.regions[name].zero_()
+
+        with torch.cuda.device(self._team.device):
+            renew_windows(self._window, self._team.device, survivors, clear)
+
+    def resume(self) -> None:
+        old = State.from_buffer_copy(self._state.cpu().numpy())
+        kept = {"bad_id": old.bad_id, "waited_ns": old.waited_ns}
+        self._state.copy_(_first_state(excluded=self._excluded, **kept))
+        self._failure.value = 0
 
     def check(self) -> None:
         wait_for_device(self._team.device, give_up=lambda: bool(self._failure.value))
@@ -331,11 +373,12 @@ class CudaBackend(Backend):
                 _leaked.append(self)
 
     def _tell_peers(self, fault: Fault) -> None:
-        if self._failure.value:
-            return  # a kernel has already told them whose fault it was
-        rank = self._team.rank
-        self._pinned[1] = notice(fault, 1 << rank)
-        offset = self._layout.regions["notices"].offset + 8 * rank
+        if not self._failure.value:  # or a kernel has already told them whose fault it was
+            self._send_notice(notice(fault, 1 << self._team.rank))
+
+    def _send_notice(self, word: int) -> None:
+        self._pinned[1] = word
+        offset = self._layout.regions["notices"].offset + 8 * self._team.rank
         # By DMA, on a stream of its own: kernels may be waiting on every SM.
         for window in self._window.addresses:
             checked(

@@ -175,7 +175,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
     next.load(comm, call, items);
     sum_segment(comm, call, record, item / Summed::PER_ROW, item % Summed::PER_ROW);
   }
-  if (!all_in_step(comm, stamps)) return fail();  // last, so that the sums do not wait for it
+  if (!all_in_step(comm, epoch, stamps)) return fail();  // last, so that the sums do not wait for it
   // In the expert layout only these kernels write the rows, and they stop at a failure.
   if (!EXPERT_LAYOUT && !peers_stayed(comm)) fail();
 }

@@ -22,7 +22,7 @@ constexpr bool REDUCED = JIT_REDUCED;             // the mode of combine; otherw
 constexpr int SHARED_RANKS = JIT_SHARED_RANKS;  // the first ranks, which hold only a shared expert
 constexpr int MAX_LOCAL_EXPERTS = JIT_MAX_LOCAL_EXPERTS;  // slots of a rank, in any placement
 constexpr int MIN_LOCAL_EXPERTS = JIT_MIN_LOCAL_EXPERTS;  // among ranks that have a routed one
-constexpr int FIRST_ENTRIES = JIT_FIRST_ENTRIES;          // of a `Placement`: over EXPERTS
+constexpr int FIRST_ENTRIES = JIT_FIRST_ENTRIES;          // of a `Placement`: over all its experts
 constexpr int HOME_ENTRIES = JIT_HOME_ENTRIES;            // at least WORLD * MAX_LOCAL_EXPERTS
 
 // A dispatch in waves sends a token to a rank in the wave of the first expert there that needs it.

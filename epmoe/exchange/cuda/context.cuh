@@ -32,8 +32,9 @@ struct alignas(128) State {
   int tokens_of[MAX_RANKS];  // each source's T in the latest dispatch
   u64 masked_for;            // with `masked_from`; see unused_rows.cuh
   int masked_from;
-  u32 claims;       // see claim_chunk
-  u32 padding[10];  // to the next cache line
+  u32 claims;      // see claim_chunk
+  u32 excluded;    // a bit for each rank that is not waited for. Stores to it reach no rank
+  u32 padding[9];  // to the next cache line
   // (next epoch << 1) | whether the last one was a dispatch. Each CTA has a copy, so a CTA that
   // advances its own cannot disturb one that has not started yet.
   u64 progress[MAX_SIGNALS];
@@ -59,7 +60,9 @@ struct Sent {
 // A layer's placement, or the config's. Each array is padded to a multiple of 16 bytes.
 struct Placement {
   int room[MAX_RANKS];       // each rank's slots
-  int first[FIRST_ENTRIES];  // expert e's replicas are homes[first[e]] up to homes[first[e + 1]]
+  // Expert e's replicas are homes[first[e]] up to homes[first[e + 1]]. Shared experts that have
+  // ranks of their own follow the routed ones.
+  int first[FIRST_ENTRIES];
   int homes[HOME_ENTRIES];   // local index * MAX_RANKS + rank
 };
 

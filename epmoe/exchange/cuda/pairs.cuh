@@ -69,21 +69,19 @@ DEVICE Destination locate(const CommContext& comm, const DispatchInput& in, cons
       CACHES_PLACEMENT ? *reinterpret_cast<const Placement*>(placement_cache()) : *in.placement;
   Destination to;
   to.token_active = __ballot_sync(ALL_LANES, choice.on) & token_lanes;
+  const bool routed = choice.on && u64(choice.id) < EXPERTS;
+  const bool shared = SHARED_RANKS > 0 && k >= TOP_K && k < PAIRS && to.token_active;
+  to.bad = choice.on && !routed && choice.id != -1;
   int room = 1;
-  if (choice.on && u64(choice.id) < EXPERTS) {
-    to.expert = choice.id;
+  if (routed || shared) {
+    to.expert = shared ? EXPERTS + k - TOP_K : choice.id;
     const u32 first = placement.first[to.expert], copies = placement.first[to.expert + 1] - first;
-    const u32 home = placement.homes[first + (copies > 1 ? u32(comm.rank + token) % copies : 0)];
-    to.rank = home % MAX_RANKS, to.local = home / MAX_RANKS;
-    if constexpr (MIN_LOCAL_EXPERTS < TOP_K) room = placement.room[to.rank];
-  } else {
-    to.bad = choice.on && choice.id != -1;
-  }
-  if constexpr (SHARED_RANKS > 0) {
-    constexpr int COPIES = SHARED_RANKS / (PAIRS > TOP_K ? PAIRS - TOP_K : 1);
-    if (k >= TOP_K && k < PAIRS && to.token_active) {
-      to.expert = EXPERTS + k - TOP_K;
-      to.rank = (k - TOP_K) * COPIES + comm.rank % (COPIES ? COPIES : 1);
+    // Replicas take a source's tokens in turn; a shared rank takes all of a source's tokens.
+    const u32 turn = comm.rank + (shared ? 0 : token);
+    if (copies) {  // or else it was lost with an excluded rank
+      const u32 home = placement.homes[first + (copies > 1 ? turn % copies : 0)];
+      to.rank = home % MAX_RANKS, to.local = home / MAX_RANKS;
+      if constexpr (MIN_LOCAL_EXPERTS < TOP_K) room = placement.room[to.rank];
     }
   }
   if constexpr (MIN_LOCAL_EXPERTS < TOP_K) {  // repeated ids must not overflow expand_x

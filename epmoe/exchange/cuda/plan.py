@@ -129,7 +129,8 @@ def waves_for(row_bytes: int, local_experts: int) -> int:
 
 def _placement_entries(config: MoEConfig, world_size: int) -> dict[str, int]:
     """Multiples of 4, as kernels copy the table 16 bytes at a time."""
-    first, homes = config.num_experts + 1, world_size * most_slots(config, world_size)
+    first = config.num_experts + pairs_per_token(config) - config.top_k + 1
+    homes = world_size * most_slots(config, world_size)
     return {"FIRST_ENTRIES": -(-first // 4) * 4, "HOME_ENTRIES": -(-homes // 4) * 4}
 
 

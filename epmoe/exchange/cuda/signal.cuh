@@ -17,11 +17,15 @@ struct Epoch {
   u64 number;
   bool follows_dispatch;
   bool failed;
+  u32 excluded;  // as in `State`
+
+  DEVICE bool excludes(int rank) const { return excluded >> rank & 1; }
 };
 
 DEVICE Epoch current_epoch(const CommContext& comm) {
   const u64 progress = ld_relaxed_sys(&comm.state->progress[blockIdx.x]);
-  return {progress >> 1, bool(progress & 1), ld_relaxed_sys(&comm.state->failure) != 0};
+  const bool failed = ld_relaxed_sys(&comm.state->failure) != 0;
+  return {progress >> 1, bool(progress & 1), failed, comm.state->excluded};
 }
 
 // After the wait, when this rank's own signals show that its sending half is over.
@@ -169,7 +173,7 @@ DEVICE bool has_released(const CommContext& comm, int source, const Epoch& epoch
 }
 
 // Waits for every chunk of every rank, a thread to a flag, and notes each rank's T. With
-// `waves_of` it waits for no wave, and notes there how many each rank has.
+// `waves_of`, which starts as zeros, it waits for no wave, and notes there how many each rank has.
 DEVICE bool wait_for_all(const CommContext& comm, const Epoch& epoch, u32 call, int* tokens_of,
                          int* waves_of = nullptr) {
   constexpr u32 WATCHERS = WARPS / WORLD * 32;  // for each source
@@ -179,6 +183,10 @@ DEVICE bool wait_for_all(const CommContext& comm, const Epoch& epoch, u32 call, 
   const auto astray = [&] { return call >= COMBINE && has_released(comm, source, epoch); };
   u32 chunk = warp_id() / WORLD * 32 + lane_id();
   u32 chunks = chunk < WATCHERS ? comm.max_chunks : 0;
+  if (epoch.excludes(source)) {
+    chunks = 0;
+    if (chunk == 0) tokens_of[source] = 0;
+  }
   for (; chunk < chunks && !epoch.failed && !notice; chunk += WATCHERS) {
     Header header;
     const u64 start = PROFILE ? globaltimer() : 0;
@@ -204,7 +212,7 @@ DEVICE bool wait_for_all(const CommContext& comm, const Epoch& epoch, u32 call, 
 DEVICE void release_if_uncombined(const CommContext& comm, Epoch& epoch) {
   if (!epoch.follows_dispatch) return;
   u64 notice = 0;
-  if (threadIdx.x < WORLD && !epoch.failed) {
+  if (threadIdx.x < WORLD && !epoch.failed && !epoch.excludes(threadIdx.x)) {
     const int peer = threadIdx.x;
     st_release_sys(comm.region<u64>(peer, RELEASES_OFFSET) + comm.rank, epoch.number);
     const auto combines = [&] {

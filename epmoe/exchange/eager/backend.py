@@ -78,6 +78,7 @@ class EagerBackend(Backend):
         self.rank_buffers = RankBuffers.of_window(regions)
         self._config, self._timeout = config, timeout
         self._rank, self._world = team.rank, team.size
+        self._live = list(range(team.size))  # the ranks that are not excluded
         self._pairs = pairs_per_token(config)
         self._device = regions["ids"].device
         self._faults: Faults = {}
@@ -125,15 +126,15 @@ class EagerBackend(Backend):
 
         # Replicas take a source's tokens in turn; a shared rank takes all of a source's tokens.
         turn = self._rank + self._range(tokens)[:, None] * (self._range(self._pairs) < top_k)
-        ranks, local = self._homes[self._first_copy[experts] + turn % self._copies[experts]].unbind(
-            2
-        )
-        ranks = ranks.masked_fill(experts < 0, -1)
+        copies = self._copies[experts]
+        ranks, local = self._homes[self._first_copy[experts] + turn % copies.clamp(min=1)].unbind(2)
+        lost = (experts >= 0) & (copies == 0)  # with an excluded rank
+        ranks = ranks.masked_fill((experts < 0) | lost, -1)
         # Repeated ids could overflow expand_x, which has room for min(K, L) pairs of a token.
         nth_on_rank = (ranks[:, :, None] == ranks[:, None, :]).tril().sum(2)
         ranks = ranks.masked_fill(nth_on_rank > self._capacity[ranks], -1)
         served = ranks >= 0
-        self._note_bad_ids(ids, active & (ids != -1) & ~served[:, :top_k])
+        self._note_bad_ids(ids, active & (ids != -1) & ~(served | lost)[:, :top_k])
         # No shape here follows the data: a CUDA graph captures this for the collective transport.
         routed = experts[:, :top_k].clamp(min=0).flatten()
         for load in self._expert_load, self.table.load:
@@ -231,7 +232,7 @@ class EagerBackend(Backend):
                     tokens = (plan.ranks[:, k] >= 0).nonzero()[:, 0]
                     yield tokens, self._pair_rows(k, tokens).float() * factors[tokens, k, None]
             else:
-                for rank in (*range(shared_ranks, self._world), *range(shared_ranks)):
+                for rank in sorted(self._live, key=lambda rank: rank < shared_ranks):
                     tokens = plan.needed[rank].nonzero()[:, 0]
                     yield tokens, self._rank_rows(rank, tokens)
             for rows in () if shared is None else shared:
@@ -266,6 +267,14 @@ class EagerBackend(Backend):
     def abandon(self) -> None:
         if not self._faults:
             self._abandon()
+
+    def stop(self, faults: Faults) -> None:
+        if not self._faults:
+            self._faults = faults
+            self._tell_peers(faults)
+
+    def resume(self) -> None:
+        self._faults = {}
 
     def raise_if_failed(self) -> None:
         if self._faults:

@@ -4,6 +4,8 @@ A sending half packs its rows, and the receiving half moves them. Sizes follow t
 the host waits in each call. collective_fixed.py has the calls that a CUDA graph captures.
 """
 
+from typing import NoReturn
+
 import torch
 from torch import Tensor
 
@@ -11,10 +13,12 @@ from epmoe.config import MoEConfig, pairs_per_token, payload_dtype, scales_per_r
 from epmoe.errors import ConfigError
 from epmoe.exchange.backend import ExpertBuffers
 from epmoe.exchange.eager.backend import EagerBackend, as_bytes, own_modes
-from epmoe.exchange.eager.collective_link import Broken
+from epmoe.exchange.eager.collective_link import Broken, wire_device
 from epmoe.exchange.eager.graph_link import GraphLink
 from epmoe.exchange.eager.handshake import Call, Faults
+from epmoe.exchange.eager.regroup import link_survivors, retired
 from epmoe.exchange.stamp import NO_STAMP, clashes
+from epmoe.exchange.survivors import Survivors
 from epmoe.exchange.window.host import available_memory
 from epmoe.exchange.window.team import Team
 from epmoe.placement import most_slots
@@ -32,7 +36,11 @@ class CollectiveBackend(EagerBackend):
         regions: dict[str, Tensor] = {}
         team.together(lambda: regions.update(_allocate_inbox(config, team.size, device)))
         super().__init__(config, team, timeout, regions, expert_load)
-        self._link = GraphLink(team, device, timeout) if team.size > 1 else None
+        # It numbers the ranks by their place in `_live`.
+        self._link: GraphLink | None = None
+        if team.group is not None and team.size > 1:
+            self._wire, self._group = wire_device(team.group, device), team.group
+            self._link = GraphLink(team, self._wire, timeout)
         self._fields = ["rows", "ids", "weights", "positions"] + ["scales"] * bool(config.quantize)
 
     @own_modes()
@@ -100,8 +108,10 @@ class CollectiveBackend(EagerBackend):
     ) -> None:
         try:
             rows = self._transfer(Call.COMBINE_RANK if buffers is None else Call.COMBINE_EXPERT)
-            if self._link and (faults := clashes(self._link.stamps, self._rank)):
-                self.fail(faults)
+            if self._link:
+                stamps = dict(zip(self._live, self._link.stamps, strict=True))
+                if faults := clashes(stamps, self._rank):
+                    self.fail(faults)
         except BaseException:
             out.fill_(torch.nan)
             raise
@@ -131,9 +141,10 @@ class CollectiveBackend(EagerBackend):
             return rows
         try:
             tokens, depth = len(self._plan.live), self._depth(call)
+            counts = [counts[rank] for rank in self._live]
             return self._link.all_to_all(call, self._sent_stamp, rows, counts, tokens, depth)
         except Broken as broken:
-            self.fail(broken.faults)
+            self._fail_for(broken)
         except BaseException:
             self._abandon()
             raise
@@ -143,9 +154,22 @@ class CollectiveBackend(EagerBackend):
         by_pair = call == Call.COMBINE_EXPERT and self._config.combine == "exact"
         return min(self._config.top_k, self._most_local) if by_pair else 1
 
+    def _fail_for(self, broken: Broken) -> NoReturn:
+        self.fail({self._live[seat]: fault for seat, fault in broken.faults.items()})
+
     def _tell_peers(self, faults: Faults) -> None:
         if self._link:
-            self._link.leave_notice(faults)
+            seats = enumerate(self._live)
+            self._link.leave_notice({seat: faults[rank] for seat, rank in seats if rank in faults})
+
+    def regroup(self, survivors: Survivors) -> None:
+        if self._link:
+            retired.append(self._link)
+            self._link.close()
+        self._link, self._live = None, survivors.ranks
+        if len(self._live) > 1:
+            store = self._group.get_group_store()
+            self._link = link_survivors(survivors, store, self._device, self._wire)
 
     def close(self, by_exception: bool) -> None:
         super().close(by_exception)

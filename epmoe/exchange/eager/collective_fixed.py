@@ -20,7 +20,7 @@ from epmoe.exchange.eager.backend import as_bytes, own_modes
 from epmoe.exchange.eager.collective import CollectiveBackend, from_bytes
 from epmoe.exchange.eager.collective_link import Broken
 from epmoe.exchange.eager.graph_link import GraphLink
-from epmoe.exchange.eager.handshake import Call
+from epmoe.exchange.eager.handshake import Call, Faults
 from epmoe.exchange.eager.header import stamp_on_device
 from epmoe.exchange.faults import bad_id_error
 from epmoe.exchange.stamp import NO_STAMP
@@ -229,12 +229,29 @@ class CapturableBackend(CollectiveBackend):
         if not self._link:
             return blocks, counts, counts.new_zeros((), dtype=torch.bool)
         try:
-            return self._link.fixed_all_to_all(call, stamp, blocks, counts, len(self._plan.live))
+            blocks, counts = self._of_live(blocks), self._of_live(counts)
+            tokens = len(self._plan.live)
+            blocks, counts, failed = self._link.fixed_all_to_all(
+                call, stamp, blocks, counts, tokens
+            )
         except Broken as broken:
-            self.fail(broken.faults)
+            self._fail_for(broken)
         except BaseException:
             self._abandon()
             raise
+        return self._of_all(blocks), self._of_all(counts), failed
+
+    def _of_live(self, by_rank: Tensor) -> Tensor:
+        if len(self._live) == self._world:
+            return by_rank
+        return torch.stack([by_rank[rank] for rank in self._live])
+
+    def _of_all(self, by_seat: Tensor) -> Tensor:
+        """Zeros stand for the excluded ranks."""
+        if len(self._live) == self._world:
+            return by_seat
+        parts, none = dict(zip(self._live, by_seat, strict=True)), torch.zeros_like(by_seat[0])
+        return torch.stack([parts.get(rank, none) for rank in range(self._world)])
 
     def _ask_link(self, method: Callable[[GraphLink], None]) -> None:
         try:
@@ -242,7 +259,7 @@ class CapturableBackend(CollectiveBackend):
                 method(self._link)
         except Broken as broken:
             if not self._faults:
-                self.fail(broken.faults)
+                self._fail_for(broken)
         super().raise_if_failed()
 
     def raise_if_failed(self) -> None:
@@ -259,6 +276,11 @@ class CapturableBackend(CollectiveBackend):
                 token, k = divmod(place - 1, self._config.top_k)
                 self._bad_id = bad_id_error(value, token, k, self._config.num_experts)
         super().check()
+
+    def stop(self, faults: Faults) -> None:
+        super().stop(faults)
+        with suppress(PeerError):
+            self._ask_link(GraphLink.settle)
 
     def close(self, by_exception: bool) -> None:
         if by_exception and not self._faults:

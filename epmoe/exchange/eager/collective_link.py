@@ -34,12 +34,12 @@ class Broken(Exception):
 class Link:
     """One rank's connection to a team of two or more."""
 
-    def __init__(self, team: Team, device: torch.device, timeout: float) -> None:
+    def __init__(self, team: Team, wire: torch.device, timeout: float) -> None:
         assert team.group is not None
         self._group, self._rank, self._world = team.group, team.rank, team.size
         self._timeout = timeout
         self._epoch = 0
-        self._wire = _wire_device(team.group, device)
+        self._wire = wire
         self.stamps = [NO_STAMP] * team.size  # of each rank, at the latest epoch
         if self._wire.type == "cuda":
             team.together(lambda: team.call_blocking(self._connect))
@@ -168,7 +168,7 @@ def parse_notices(lines: bytes) -> dict[int, Faults]:
     }
 
 
-def _wire_device(group: dist.ProcessGroup, device: torch.device) -> torch.device:
+def wire_device(group: dist.ProcessGroup, device: torch.device) -> torch.device:
     """Where rows must lie for the group to move them."""
     config = dist.get_backend_config(group)
     backends = dict(entry.split(":") for entry in config.split(","))

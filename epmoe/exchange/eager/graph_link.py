@@ -44,9 +44,9 @@ _GRACE = 1.0  # seconds that work under way gets to end, once a peer has stopped
 
 
 class GraphLink(Link):
-    def __init__(self, team: Team, device: torch.device, timeout: float) -> None:
-        super().__init__(team, device, timeout)
-        self._device = device
+    def __init__(self, team: Team, wire: torch.device, timeout: float) -> None:
+        super().__init__(team, wire, timeout)
+        self._device = device = team.device
         self._switched = self._captured = self._aborted = False
         # Of fixed transfers: 1 for each rank at fault in the first failure, and then their number.
         self._status = torch.zeros(team.size + 1, dtype=torch.int64, device=device)
@@ -95,9 +95,8 @@ class GraphLink(Link):
     def begin_capture(self) -> None:
         if self._wire != self._device:
             raise ConfigError(
-                "a CUDA graph cannot capture the collective transport on this process group "
-                f"({dist.get_backend_config(self._group)}), which moves rows through the host: "
-                "give the exchange an NCCL group"
+                "a CUDA graph cannot capture the collective transport on this process group, "
+                "which moves rows through the host: give the exchange an NCCL group"
             )
         if not self._switched:
             self._signal(SWITCH, NO_STAMP, [])

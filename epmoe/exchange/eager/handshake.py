@@ -8,6 +8,7 @@ from enum import IntEnum
 from epmoe.exchange.faults import Fault
 
 Faults = Mapping[int, Fault]
+_GRACE = 0.8  # seconds
 
 
 class Call(IntEnum):
@@ -40,7 +41,9 @@ def polls(timeout: float) -> Iterator[None]:
 
 def wait_for_peers(look: Callable[[], Attendance], timeout: float) -> Faults:
     """The ranks at fault: none when all have arrived, in step."""
-    for _ in polls(timeout):
+    start = time.monotonic()
+    for _ in polls(timeout + _GRACE):
+        waited = time.monotonic() - start
         seen = look()
         faults = dict.fromkeys(seen.out_of_step, Fault.OUT_OF_STEP)
         if not seen.missing:
@@ -55,4 +58,8 @@ def wait_for_peers(look: Callable[[], Attendance], timeout: float) -> Faults:
         }
         if reported:
             return faults | reported
+        # A rank that died between two of its signals holds up some ranks, which then hold up this
+        # one. They miss fewer ranks, and so get to name it first.
+        if waited >= timeout + _GRACE * (1 - 1 / len(seen.missing)):
+            break
     return faults | dict.fromkeys(seen.missing, Fault.SILENT)

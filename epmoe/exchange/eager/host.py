@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from epmoe.config import MoEConfig
-from epmoe.exchange.backend import ExpertBuffers
+from epmoe.exchange.backend import ExpertBuffers, RankBuffers
 from epmoe.exchange.eager.backend import EagerBackend, as_bytes, own_modes
 from epmoe.exchange.eager.handshake import Attendance, Call, Faults, wait_for_peers
 from epmoe.exchange.faults import Fault, notice
 from epmoe.exchange.stamp import NO_STAMP, clashes
-from epmoe.exchange.window.host import fence, map_windows
+from epmoe.exchange.survivors import Survivors
+from epmoe.exchange.window.host import fence, map_new_windows, map_windows
 from epmoe.exchange.window.layout import FIRST_EPOCH, WindowLayout
 from epmoe.exchange.window.team import Team
 
@@ -36,14 +37,23 @@ class _Flags:
 
 class HostBackend(EagerBackend):
     def __init__(self, config: MoEConfig, team: Team, timeout: float, expert_load: Tensor) -> None:
-        layout = WindowLayout(config, team.size)
-        windows = map_windows(team, layout.size)
-        self._flags = [_Flags(layout, window) for window in windows]
-        self._peers = [layout.views(torch.frombuffer(w, dtype=torch.uint8)) for w in windows]
+        self._layout = WindowLayout(config, team.size)
+        self._begin_on(dict(enumerate(map_windows(team, self._layout.size))))
         super().__init__(config, team, timeout, self._peers[team.rank], expert_load)
         self._waited = [0.0] * team.size
-        self._epoch = FIRST_EPOCH - 1
-        self._call = Call.COMBINE_EXPERT
+
+    def _begin_on(self, windows: dict[int, memoryview]) -> None:
+        self._flags = {rank: _Flags(self._layout, window) for rank, window in windows.items()}
+        self._peers = {
+            rank: self._layout.views(torch.frombuffer(window, dtype=torch.uint8))
+            for rank, window in windows.items()
+        }
+        self._epoch, self._call = FIRST_EPOCH - 1, Call.COMBINE_EXPERT
+
+    def regroup(self, survivors: Survivors) -> None:
+        self._begin_on(map_new_windows(survivors, self._layout.size))
+        self._live, self.regions = survivors.ranks, self._peers[self._rank]
+        self.rank_buffers = RankBuffers.of_window(self.regions)
 
     @own_modes()
     def send_dispatch(
@@ -63,10 +73,10 @@ class HostBackend(EagerBackend):
         self._begin(Call.DISPATCH_RANK if buffers is None else Call.DISPATCH_EXPERT)
         if uncombined:  # no combine has told us that the peers are done with their slots
             self._release()
-        for rank in range(self._world):
+        for rank in self._live:
             self._put(rank, payload)
-        for inbox, counts in zip(self._peers, plan.counts, strict=True):
-            inbox["counts"][self._rank] = counts
+        for rank, inbox in self._peers.items():
+            inbox["counts"][self._rank] = plan.counts[rank]
         self._signal()
 
     def _put(self, rank: int, payload: dict[str, Tensor]) -> None:
@@ -83,6 +93,8 @@ class HostBackend(EagerBackend):
     def receive_dispatch(self, buffers: ExpertBuffers | None) -> None:
         if faults := self._wait():
             self.fail(faults)
+        for rank in set(range(self._world)).difference(self._live):  # the caller may write here
+            self.regions["ids"][rank], self.regions["weights"][rank] = -1, 0.0
         if buffers is not None:
             self._expand(buffers, self._prefix_sum(buffers))
 
@@ -90,7 +102,7 @@ class HostBackend(EagerBackend):
     def send_combine(self, y: Tensor, buffers: ExpertBuffers | None) -> None:
         self._begin(Call.COMBINE_RANK if buffers is None else Call.COMBINE_EXPERT)
         if self._returns_pairs(buffers):
-            for rank in range(self._world):
+            for rank in self._live:
                 self._push(rank, y)
         elif buffers is not None:
             self.rank_buffers.y.index_copy_(0, *self._reduce(y))
@@ -121,9 +133,9 @@ class HostBackend(EagerBackend):
             out.fill_(torch.nan)
             self.fail(faults)
 
-    def _stamps(self) -> list[int]:
+    def _stamps(self) -> dict[int, int]:
         signals = self._flags[self._rank].signals[self._epoch & 1]
-        return [word >> _STAMP_SHIFT for word in signals[: self._world]]
+        return {rank: signals[rank] >> _STAMP_SHIFT for rank in self._live}
 
     def _failures_reported(self) -> Faults:
         fence()
@@ -132,6 +144,8 @@ class HostBackend(EagerBackend):
             for rank, faults in self._look(for_release=False).notices.items()
             for culprit, fault in faults.items()
             if (culprit, fault) != (rank, Fault.CLOSED)
+            # A rank that excludes another stays in that call until this one has joined it.
+            and (fault != Fault.EXCLUDED or culprit in (rank, self._rank))
         }
 
     def _pair_rows(self, k: int, tokens: Tensor) -> Tensor:
@@ -146,7 +160,7 @@ class HostBackend(EagerBackend):
 
     def _release(self) -> None:
         fence()
-        for flags in self._flags:
+        for flags in self._flags.values():
             # The whole count: this word is rarely written, so a wrapped one could look fresh.
             flags.releases[self._rank] = self._epoch
         if faults := self._wait(for_release=True):
@@ -155,7 +169,7 @@ class HostBackend(EagerBackend):
     def _signal(self, stamp: int = NO_STAMP) -> None:
         fence()
         word = stamp << _STAMP_SHIFT | self._call << _EPOCH_BITS | self._epoch & _EPOCH_MASK
-        for flags in self._flags:
+        for flags in self._flags.values():
             flags.signals[self._epoch & 1][self._rank] = word
 
     def _wait(self, for_release: bool = False) -> Faults:
@@ -187,7 +201,8 @@ class HostBackend(EagerBackend):
         fence()
         signals = flags.signals[self._epoch & 1][: self._world].tolist()
         fence()
-        for rank, word in enumerate(signals):
+        for rank in self._live:
+            word = signals[rank]
             signalled = word & _EPOCH_MASK == self._epoch & _EPOCH_MASK
             released = flags.releases[rank] == self._epoch
             if for_release:
@@ -206,7 +221,7 @@ class HostBackend(EagerBackend):
         fault = min(faults.values())  # a notice has room for one kind
         word = notice(fault, sum(1 << rank for rank in faults if faults[rank] == fault))
         fence()
-        for flags in self._flags:
+        for flags in self._flags.values():
             flags.notices[self._rank] = word
         fence()  # the caller may write over `got.y` next
 

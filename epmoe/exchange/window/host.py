@@ -8,9 +8,12 @@ import sys
 import tempfile
 import threading
 from contextlib import ExitStack
+from io import FileIO
 from pathlib import Path
+from typing import IO
 
 from epmoe.errors import ConfigError
+from epmoe.exchange.survivors import Survivors
 from epmoe.exchange.window.team import Team
 
 _LINUX = sys.platform == "linux"
@@ -29,35 +32,47 @@ def fence() -> None:
         pass
 
 
-def map_windows(team: Team, window_size: int) -> list[memoryview]:
-    """Every rank's window, zeroed. The memory is freed when its last view on any rank is gone."""
-    size = team.size * window_size
+def share_file(team: Team, size: int) -> tuple[FileIO, memoryview]:
+    """One file for all ranks, open for appending, and its first `size` bytes, which are zero."""
     address: tuple[str, int] | None = None
-    memory = memoryview(b"")
 
-    with ExitStack() as until_mapped:
+    with ExitStack() as until_mapped, ExitStack() as on_failure:
 
         def create() -> None:
             nonlocal address
             if team.rank == 0:
-                address = _create_file(size, until_mapped)
-
-        def attach() -> None:
-            nonlocal memory
-            memory = _map_file(path, inode, size)
+                file = _create_file(size, until_mapped)
+                path = f"/proc/{os.getpid()}/fd/{file.fileno()}" if _LINUX else file.name
+                address = path, os.fstat(file.fileno()).st_ino
 
         team.together(create)
         path, inode = team.gather(address)[0]
-        team.together(attach)
-    return [memory[start : start + window_size] for start in range(0, size, window_size)]
+        shared = team.together(lambda: _map_file(path, inode, size, on_failure))
+        on_failure.pop_all()
+    return shared
+
+
+def map_windows(team: Team, window_size: int) -> list[memoryview]:
+    """Every rank's window, zeroed. The memory is freed when its last view on any rank is gone."""
+    file, memory = share_file(team, team.size * window_size)
+    file.close()
+    return [memory[start : start + window_size] for start in range(0, len(memory), window_size)]
+
+
+def map_new_windows(survivors: Survivors, size: int) -> dict[int, memoryview]:
+    """Likewise for the survivors alone, by rank. Each makes its own, as any of them may die."""
+    with ExitStack() as until_mapped:
+        own = _create_file(size, until_mapped).fileno()
+        files = {survivors.rank: own} | until_mapped.enter_context(survivors.swapping(own))
+        return {rank: memoryview(mmap.mmap(files[rank], size)) for rank in survivors.ranks}
 
 
 def _need(size: int) -> str:
     return f"the windows need {size} bytes ({size / 2**20:.1f} MiB) of shared memory"
 
 
-def _create_file(size: int, cleanup: ExitStack) -> tuple[str, int]:
-    """A file that only this user can open: its path until `cleanup` ends, and its inode."""
+def _create_file(size: int, cleanup: ExitStack) -> IO[bytes]:
+    """A file that only this user can open, until `cleanup` ends."""
     folder = "/dev/shm" if os.path.isdir("/dev/shm") else tempfile.gettempdir()
     need = _need(size)
     remedy = "Lower max_tokens, or make room (in a container: --shm-size)"
@@ -77,17 +92,16 @@ def _create_file(size: int, cleanup: ExitStack) -> tuple[str, int]:
             os.posix_fallocate(file.fileno(), 0, size)
     except OSError as error:
         raise ConfigError(f"{need}, but {folder} refused: {error.strerror}. {remedy}") from error
-    path = f"/proc/{os.getpid()}/fd/{file.fileno()}" if _LINUX else file.name
-    return path, os.fstat(file.fileno()).st_ino
+    return file
 
 
-def _map_file(path: str, inode: int, size: int) -> memoryview:
+def _map_file(path: str, inode: int, size: int, cleanup: ExitStack) -> tuple[FileIO, memoryview]:
     try:
         found = os.stat(path)
         if (found.st_ino, found.st_size) != (inode, size):
             raise FileNotFoundError(f"{path} is another file here")
-        with open(path, "r+b") as file:
-            return memoryview(mmap.mmap(file.fileno(), size))
+        file = cleanup.enter_context(FileIO(os.open(path, os.O_RDWR | os.O_APPEND), "r+"))
+        return file, memoryview(mmap.mmap(file.fileno(), size))
     except OSError as error:
         if error.errno == errno.ENOMEM:
             raise ConfigError(

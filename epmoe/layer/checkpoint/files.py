@@ -19,6 +19,15 @@ _repr.maxstring = 80
 brief = _repr.repr  # for messages: a damaged file may hold a value of any size
 
 
+def _is_local(location: str | os.PathLike[str]) -> bool:
+    return isinstance(location, os.PathLike) or os.path.lexists(location or ".")
+
+
+def lasting_location(location: str | os.PathLike[str]) -> str | Path:
+    """It names the same checkpoint from any working directory."""
+    return Path(location).absolute() if _is_local(location) else os.fspath(location)
+
+
 class Checkpoint:
     """Reads lazily: a shard is fetched when one of its tensors is asked for, and only mapped."""
 
@@ -26,7 +35,7 @@ class Checkpoint:
         if not isinstance(location, str | os.PathLike):
             raise ConfigError(f"checkpoint must be a path or a name, got {type(location).__name__}")
         self.name = os.fsdecode(location)
-        self._is_local = isinstance(location, os.PathLike) or os.path.lexists(location or ".")
+        self._is_local = _is_local(location)
         self._open_shards: dict[str, Any] = {}
         self.config = self._read_json("config.json")
         self._shard_of = self._list_tensors()

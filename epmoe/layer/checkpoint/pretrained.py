@@ -105,8 +105,19 @@ def load_parts(
         return _load(Checkpoint(location), layer, exchange, held)
 
 
+def load_experts(
+    location: str | os.PathLike[str], layer: int, exchange: Exchange, ids: Sequence[int]
+) -> Experts:
+    with torch.device("cpu"):
+        return _load(Checkpoint(location), int(layer), exchange, ids, only_routed=True)[1]
+
+
 def _load(
-    checkpoint: Checkpoint, layer: int, exchange: Exchange, held: Sequence[int]
+    checkpoint: Checkpoint,
+    layer: int,
+    exchange: Exchange,
+    held: Sequence[int],
+    only_routed: bool = False,
 ) -> tuple[Router | None, Experts, SharedExperts | None]:
     model, config = ModelConfig(checkpoint, layer), exchange.config
     family, arithmetic = model.family, describe(model)
@@ -134,7 +145,7 @@ def _load(
         why = f", for the routed experts in its {family.latent}" if arithmetic.latent else ""
         raise checkpoint.error(f"it needs a MoEConfig with {', '.join(wrong)}{why}")
     is_supplied = arithmetic.hashed or arithmetic.latent
-    router = None if is_supplied else _router(model, block, exchange)
+    router = None if is_supplied or only_routed else _router(model, block, exchange)
 
     def part(cls: type[_Part], ids: Sequence[int], shared: bool, **more: Any) -> _Part:
         key = (shared and family.shared_size) or family.size
@@ -152,7 +163,7 @@ def _load(
         return built
 
     experts = part(Experts, held, shared=exchange.rank < config.shared_ranks)
-    if config.shared_ranks or not config.shared_experts:
+    if only_routed or config.shared_ranks or not config.shared_experts:
         return router, experts, None
     gate = _small(block, exchange, family.shared_gate, 1, hidden) if family.shared_gate else None
     ids = range(count, count + config.shared_experts)
