@@ -161,6 +161,10 @@ class Backend(ABC):
     def raise_if_failed(self) -> None:
         """Raise a PeerError that is already known, without waiting for anything."""
 
+    def wait_for_replays(self) -> None:
+        """Where they have no deadline of their own, so that a synchronise cannot hang."""
+        return
+
     @abstractmethod
     def check(self) -> None:
         """Wait for queued work; raise PeerError, or InputError once for bad ids."""

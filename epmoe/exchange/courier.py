@@ -4,9 +4,12 @@ So they take the exchange's own transport, with its deadlines and notices, and n
 process group nor its store.
 """
 
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,8 +18,12 @@ from epmoe.config import pairs_per_token, payload_dtype, scales_per_row
 from epmoe.errors import InputError
 from epmoe.exchange.exchange import Exchange
 from epmoe.exchange.table import Table
+from epmoe.exchange.window.store import fulfil
 from epmoe.placement import ExpertMap
 
+Result = TypeVar("Result")
+
+_LONGEST_ACTION = 600.0  # seconds, as for a step of construction
 _MOST_BYTES = 32 << 20  # that a rank sends in one dispatch
 _TORN = "an exception ended a rebalance midway: close this exchange, and build the layer again"
 
@@ -63,6 +70,23 @@ class Courier:
             [Parcel(*r, len(message), [messages[r[0]]] if rank in r else ()) for r in routes]
         )
         return {rank: bytes(messages[rank].tolist()) for rank in live}
+
+    def outlast(self, action: Callable[[], Result]) -> Future[Result]:
+        """Runs each rank's action on a thread, while the ranks show each other that they live.
+
+        Returns once all have ended, or have had `_LONGEST_ACTION`.
+        """
+        future: Future[Result] = Future()
+        threading.Thread(
+            target=fulfil, args=(future, action), name="epmoe-slow", daemon=True
+        ).start()
+        timeout = self._exchange._timeout
+        deadline, busy = time.monotonic() + max(_LONGEST_ACTION, timeout), True
+        while busy:
+            wait([future], timeout / 4)
+            working = not future.done() and time.monotonic() < deadline
+            busy = any(map(any, self.gather(bytes([working])).values()))
+        return future
 
     def commit(self, action: Callable[[], None]) -> None:
         """Once all ranks are here. See `Members.commit`."""
@@ -127,6 +151,8 @@ class Courier:
 
 def _wait_for_gpu(exchange: Exchange) -> None:
     """Unlike `check`, it leaves a bad id of an earlier round for the caller to find."""
+    if exchange._open is not None:
+        exchange._open.wait_for_replays()
     if exchange.device.type == "cuda":
         torch.cuda.synchronize(exchange.device)
     exchange.raise_if_failed()

@@ -38,8 +38,9 @@ class Table:
 
     def write(self, placed: ExpertMap, room: Sequence[int]) -> None:
         """While no kernel runs: they read the table before they wait for earlier work."""
-        for name, array in self._encode(placed, room).items():
-            self.arrays[name].copy_(array)
+        with torch.inference_mode():  # in which any tensor may be written
+            for name, array in self._encode(placed, room).items():
+                self.arrays[name].copy_(array)
         self.bypassed &= placed == self.placed
         self.placed, self.room = placed, tuple(room)
 

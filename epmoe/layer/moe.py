@@ -192,8 +192,7 @@ class MoELayer(nn.Module):
             check_exchange(exchange, InputError)
             own = not self._follows_config
             placed = checked_map(exchange, self.placement) if own else default_map(exchange)
-            same = len(table.room) == exchange.world_size
-            room = table.room if own and same else first_room(exchange, reserves=own)
+            room = first_room(exchange, reserves=own)
             table = table_for(exchange, placed, room, own, self.expert_load)
         held = table.placed.experts_of_rank[exchange.rank]
         check_parts(exchange, self.router, self.experts, self.shared, held, InputError)

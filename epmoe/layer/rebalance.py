@@ -164,6 +164,7 @@ class Move:
         self._exchange, self._table, self._layer = exchange, table, layer
         self._old, self._experts = table.placed, layer.experts
         self._incoming: dict[int, list[Tensor]] = {}  # for each slot that changes its expert
+        self._lost: dict[int, int] = {}  # for each slot whose new expert no rank holds
 
     def _prepare(self, placement: Placement) -> _Vote:
         exchange, experts = self._exchange, self._experts
@@ -173,19 +174,19 @@ class Move:
         self._room = [room if size <= room else slots for size, room in needs]
         stamp = self._layer._make_room(new, self._room[exchange.rank])
         stacks, before = experts._stacks(), self._old.experts_of_rank[exchange.rank]
-        after = new.experts_of_rank[exchange.rank]
-        self._restore({slot: e for slot, e in enumerate(after) if not self._old.replicas[e]})
-        for slot, expert in enumerate(after):
-            if before[slot : slot + 1] != (expert,) and slot not in self._incoming:
+        for slot, expert in enumerate(new.experts_of_rank[exchange.rank]):
+            if not self._old.replicas[expert]:
+                self._lost[slot] = expert
+            elif before[slot : slot + 1] != (expert,):
                 self._incoming[slot] = [torch.empty_like(t) for t in _slot_bytes(stacks, slot)]
         size = sum(stack.shape[1:].numel() * stack.itemsize for stack in stacks.values())
         digests = map(_digest, (new.experts_of_rank, self._old.experts_of_rank, _form(stacks)))
         return _Vote(True, next(digests), next(digests), next(digests), stamp, size)
 
-    def _restore(self, lost: dict[int, int]) -> None:
-        """Reads the lost expert of each of these slots, and a held one to compare."""
-        if not lost:
-            return
+    def _read_lost(self) -> dict[int, list[Tensor]]:
+        """By slot. It reads a held expert too, to compare."""
+        if not (lost := self._lost):
+            return {}
         held = self._old.experts_of_rank[self._exchange.rank][:1]
         stacks = self._experts._stacks()
         read = self._layer._read_experts([*lost.values(), *held])._stacks()
@@ -196,7 +197,19 @@ class Move:
                 f"cannot restore experts {list(lost.values())}: the layer's weights are no longer "
                 "those of its checkpoint"
             )
-        self._incoming |= {slot: _slot_bytes(read, index) for index, slot in enumerate(lost)}
+        return {slot: _slot_bytes(read, index) for index, slot in enumerate(lost)}
+
+    def _restore(self, courier: Courier) -> Exception | None:
+        """A checkpoint may take much longer to read than the peers would wait."""
+        reading = courier.outlast(self._read_lost)
+
+        def prepare() -> _Vote:
+            if not reading.done():
+                raise ConfigError(f"reading experts {list(self._lost.values())} takes too long")
+            self._incoming |= reading.result()
+            return _Vote(able=True)
+
+        return _poll(self._exchange, courier, prepare)[1]
 
     def _fetch(self, courier: Courier, expert_bytes: int) -> None:
         """An expert that is new to its rank comes from the holder that has sent the fewest."""
@@ -222,7 +235,7 @@ class Move:
         with torch.inference_mode():  # in which any tensor may be written
             for slot, pieces in self._incoming.items():
                 _copy(_slot_bytes(stacks, slot), pieces)
-            self._table.write(self._new, self._room)
+        self._table.write(self._new, self._room)
         self._experts._hold(self._new.experts_of_rank[self._exchange.rank])
         self._layer._moved()
 
@@ -230,6 +243,8 @@ class Move:
         exchange = self._exchange
         with between_rounds(exchange) as courier:
             votes, error = _poll(exchange, courier, lambda: self._prepare(placement))
+            if error is None and self._old.lost:
+                error = self._restore(courier)
             if error is None:
                 self._fetch(courier, votes[max(votes)].expert_bytes)
                 courier.commit(self._commit)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from contextlib import suppress
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from harness import on_ranks
 from harness.decorator import marks_for
 from harness.pools import free_port
+from harness.replay import as_if_captured, capture
 from harness.rounds import MODES, SMALL, Round, draw_batches, in_mode
 from harness.victims import TIMEOUT, Fate, serve_past_a_failure, strike, strike_at
 
@@ -133,11 +134,12 @@ def test_pairs_of_lost_experts_are_masked_down_to_a_single_rank(rank, mode):
     config, layout = in_mode(TWICE, mode)
     with rank.exchange(config) as exchange:
         for excluded in [1], [0, 1], [0, 1, 2]:
+            rank.barrier()  # or a rank's call could fail a peer's last round
             named = set(excluded) - {1} or {1}
             if rank.index in excluded:
                 with pytest.raises(PeerError, match=f"rank {rank.index} is excluded"):
                     exchange.exclude(named)
-                break
+                continue
             assert exchange.exclude(named) == excluded
             played = among_survivors(rank, config, excluded, 0, layout)
             got = played.dispatch(exchange)
@@ -151,14 +153,23 @@ def test_pairs_of_lost_experts_are_masked_down_to_a_single_rank(rank, mode):
 
 @on_ranks(4, transports=("gloo",))
 @pytest.mark.parametrize("mode", MODES)
-def test_survivors_can_capture_the_collective_transport(rank, mode):
+def test_survivors_capture_the_collective_transport_again(rank, mode):
     config, layout = in_mode(TWICE, mode)
-    with rank.exchange(config) as exchange, suppress(PeerError if rank.index == 1 else ()):
-        exchange.exclude([1])
-        played = among_survivors(rank, config, [1], 0, layout)
-        played.play(exchange)
-        exchange._backend.always_fixed = rank.index == 0  # which has the most tokens
-        played.play(exchange)
+    old = Round.draw(rank, config, 0, layout, [4] * 4)
+    with rank.exchange(config) as exchange:
+        stale = capture(exchange, lambda: old.queue(exchange))
+        rank.barrier()
+        if rank.index != 1:
+            exchange.exclude([1])
+            played = among_survivors(rank, config, [1], 0, layout).play(exchange)
+            with as_if_captured(exchange) if rank.index == 0 else nullcontext():  # the most tokens
+                played.play(exchange)
+        stale.replay()
+        assert old.out.isnan().all()
+        if rank.index != 1:
+            with pytest.raises(InputError, match="capture it again"):
+                exchange.check()
+            played.play(exchange)
 
 
 @on_ranks(4, transports=REUSABLE)
@@ -270,6 +281,7 @@ def test_bad_calls_around_an_exclusion_are_refused(rank):
                 exchange.exclude(ranks)
         played.play(exchange)
         pending = played.start_dispatch(exchange)
+        rank.synchronize()
         rank.barrier()
         if 0 < rank.size - 1 != rank.index:
             exchange.exclude([3])
@@ -286,15 +298,20 @@ def test_bad_calls_around_an_exclusion_are_refused(rank):
 def test_a_graph_from_before_an_exclusion_serves_the_survivors(rank, mode):
     config, layout = in_mode(TWICE, mode)
     played = among_survivors(rank, config, [2], 0, layout)
-    with rank.exchange(config) as exchange, rank.exchange(SMALL) as neighbour:
+    wide = replace(TWICE, hidden=4096, max_tokens=2048)  # on NVSHMEM, over several mappings
+    with rank.exchange(config) as exchange, rank.exchange(wide) as neighbour:
         played.queue(exchange)
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             played.queue(exchange)
         exchange.check()
         rank.barrier()
         if rank.index != 2:
-            for each in exchange, neighbour:  # on NVSHMEM, their windows share a mapping
-                each.exclude([2])
+            exchange.exclude([2])
+            if rank.transport == "nvshmem":  # whose windows share a mapping
+                with pytest.raises(PeerError, match="rank 2 is excluded"):
+                    neighbour.check()
+            neighbour.exclude([2])
+            among_survivors(rank, wide, [2]).play(neighbour)
             graph.replay()
             exchange.check()
             played.verify()

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import time
 from contextlib import suppress
 
 import pytest
@@ -12,6 +13,7 @@ from harness.victims import TIMEOUT, Fate, serve_past_a_failure, strike, strike_
 
 import epmoe
 from epmoe import ConfigError, MoELayer, PeerError
+from epmoe.layer.checkpoint import pretrained
 from layer.test_fused import Form
 from layer.test_layer import make_config, tokens
 from layer.test_pretrained import FAMILIES, LAYER, saved, small_config  # noqa: F401
@@ -36,7 +38,8 @@ def serve_layers(rank, how, point):
         model.assert_matches(expected, x)
     with fate, rank.exchange(config, timeout=TIMEOUT) as exchange:
         layers = [build(model, exchange, COVERED, fused=fused) for fused in paths(rank)]
-        layers.append(copy.deepcopy(layers[0]))
+        with torch.inference_mode():
+            layers.append(copy.deepcopy(layers[0]))
         moves = [MOVED] * ("_fetch" in point)
 
         def step():
@@ -165,7 +168,14 @@ def test_a_shared_expert_goes_to_its_live_rank(rank):
 def restore(rank, folder, shared):
     config = small_config(spare_slots=4, shared_experts=shared)
     x = tokens(rank, config, 8)
-    with rank.exchange(config) as exchange, pytest.MonkeyPatch.context() as patch:
+    with rank.exchange(config) as exchange:  # compiles, under a long timeout
+        MoELayer.from_pretrained(folder, LAYER, exchange)(x)
+
+    def read_slowly(*arguments, read=pretrained.load_experts):
+        time.sleep(TIMEOUT + 1)
+        return read(*arguments)
+
+    with rank.exchange(config, timeout=TIMEOUT) as exchange, pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder.parent)
         layer, changed = (MoELayer.from_pretrained(folder.name, LAYER, exchange) for _ in range(2))
         os.chdir("/")
@@ -179,6 +189,8 @@ def restore(rank, folder, shared):
             placement = epmoe.plan_placement(load, 4, current=layer.placement, **options)
             with pytest.raises(ConfigError, match="no longer those of its checkpoint|has refused"):
                 changed.rebalance(placement)
+            if shared and rank.index == next(r for r, row in enumerate(placement) if 2 in row):
+                patch.setattr(pretrained, "load_experts", read_slowly)
             layer.rebalance(placement)
             assert_same_bits("out", layer(x), expected)
             exchange.check()

@@ -33,7 +33,7 @@ from epmoe.exchange.survivors import Survivors
 from epmoe.exchange.table import Table, for_kernels
 from epmoe.exchange.window.device import DeviceWindow
 from epmoe.exchange.window.layout import FIRST_EPOCH, MAX_SIGNALS, WindowLayout
-from epmoe.exchange.window.remap import renew_windows
+from epmoe.exchange.window.remap import renew_windows, share_a_mapping
 from epmoe.exchange.window.team import Team
 from epmoe.jit import address, architecture, compile_cubin, load_kernels, sm_count, wait_for_device
 from epmoe.jit.launcher import checked, driver, under_mps
@@ -110,6 +110,8 @@ class CudaBackend(Backend):
         expert_load: Tensor,
     ) -> None:
         self._expert_load = expert_load
+        self._excluded = 0  # a bit for each such rank
+        self._suspended: list[CudaBackend] = []  # see `regroup`
         self._config, self._team, self._timeout = config, team, timeout
         device = team.device
         self._layout = WindowLayout(config, team.size)
@@ -190,8 +192,11 @@ class CudaBackend(Backend):
         for name in ("signals", "releases", "notices"):
             self.regions[name].zero_()
 
+    def _neighbours(self) -> set["CudaBackend"]:
+        return {other for other in _open_backends if other._team.device == self._team.device}
+
     def _update_gating(self) -> None:
-        neighbours = [other for other in _open_backends if other._team.device == self._team.device]
+        neighbours = self._neighbours()
         for backend in neighbours:
             backend.gated = len(neighbours) > 1
 
@@ -308,8 +313,11 @@ class CudaBackend(Backend):
         """The notice ends the waits of those that are queued, here and on the peers."""
         with torch.cuda.device(self._team.device):
             self._send_notice(word)
-            self._failure.value = word
-            self._state[State.failure.offset :][: State.failure.size].view(torch.int64).fill_(word)
+        self._set_failure(word)
+
+    def _set_failure(self, word: int) -> None:
+        self._failure.value = word
+        self._state[State.failure.offset :][: State.failure.size].view(torch.int64).fill_(word)
 
     def stop(self, faults: Mapping[int, Fault]) -> None:
         # Also after a failure: if the host found it, neither the kernels nor the peers know.
@@ -324,20 +332,36 @@ class CudaBackend(Backend):
     def regroup(self, survivors: Survivors) -> None:
         gone = set(range(self._team.size)).difference(survivors.ranks)
         self._excluded = sum(1 << rank for rank in gone)
+        device, word = self._team.device, notice(Fault.EXCLUDED, self._excluded)
+        # A window that shares a mapping with this one moves in part, so its ranks must be the same.
+        # Even then it cannot serve until they have all moved.
+        for other in self._neighbours() - {self}:
+            if other._failure.value or not share_a_mapping([self._window, other._window], device):
+                continue
+            if other._excluded == self._excluded:
+                other._set_failure(word)
+                self._suspended.append(other)
+            else:
+                other._fail_kernels(word)
+        torch.cuda.synchronize(device)
 
         def clear() -> None:
             self._clear_flags()
             for name in ("counts", "starts"):  # those of the excluded ranks stay so
                 self.regions[name].zero_()
 
-        with torch.cuda.device(self._team.device):
-            renew_windows(self._window, self._team.device, survivors, clear)
+        with torch.cuda.device(device):
+            renew_windows(self._window, device, survivors, clear)
 
     def resume(self) -> None:
         old = State.from_buffer_copy(self._state.cpu().numpy())
         kept = {"bad_id": old.bad_id, "waited_ns": old.waited_ns}
         self._state.copy_(_first_state(excluded=self._excluded, **kept))
         self._failure.value = 0
+        while self._suspended:
+            if (other := self._suspended.pop())._excluded == self._excluded:
+                other._set_failure(0)
+        torch.cuda.synchronize(self._team.device)  # the next call may come on any stream
 
     def check(self) -> None:
         wait_for_device(self._team.device, give_up=lambda: bool(self._failure.value))

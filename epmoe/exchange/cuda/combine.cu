@@ -167,7 +167,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
   Token next;
   next.load(comm, call, items);
   const auto fail = [&] { poison(call.out, u64(call.tokens) * VALUE_VECTORS, epoch.failed); };
-  if (!wait_for_all(comm, epoch, COMBINE + EXPERT_LAYOUT, stamps)) return fail();
+  if (!wait_for_all(comm, epoch, COMBINE + EXPERT_LAYOUT, stamps, nullptr, own_stamp))
+    return fail();
   advance(comm, epoch, false);
   while (items.left()) {
     const Token record = next;
@@ -175,7 +176,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
     next.load(comm, call, items);
     sum_segment(comm, call, record, item / Summed::PER_ROW, item % Summed::PER_ROW);
   }
-  if (!all_in_step(comm, epoch, stamps)) return fail();  // last, so that the sums do not wait for it
+  if (!all_in_step(comm, stamps)) return fail();  // last, so that the sums do not wait for it
   // In the expert layout only these kernels write the rows, and they stop at a failure.
   if (!EXPERT_LAYOUT && !peers_stayed(comm)) fail();
 }

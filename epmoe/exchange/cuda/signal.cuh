@@ -70,7 +70,8 @@ DEVICE u64 read_notice(const CommContext& comm, int writer) {
 // Spins until `arrived()` and returns 0, or returns the notice that ends the wait.
 // `astray()` says that the source is making another call at this epoch.
 template <class Arrived, class Astray>
-DEVICE u64 wait_until(const CommContext& comm, int source, Arrived arrived, Astray astray) {
+DEVICE u64 wait_until(const CommContext& comm, int source, Arrived arrived, Astray astray,
+                      u32 grace_ns = 0) {
   u64 deadline = 0;
   for (u32 polls = 1;; ++polls) {
     if (arrived()) return 0;
@@ -87,7 +88,7 @@ DEVICE u64 wait_until(const CommContext& comm, int source, Arrived arrived, Astr
     }
     if (astray()) return make_notice(FAULT_OUT_OF_STEP, 1u << source);
     const u64 now = globaltimer();
-    if (!deadline) deadline = now + comm.timeout_ns;
+    if (!deadline) deadline = now + comm.timeout_ns + grace_ns;
     if (!verdict && now > deadline) verdict = make_notice(FAULT_SILENT, 1u << source);
     if (verdict) return verdict;
   }
@@ -175,17 +176,20 @@ DEVICE bool has_released(const CommContext& comm, int source, const Epoch& epoch
 // Waits for every chunk of every rank, a thread to a flag, and notes each rank's T. With
 // `waves_of`, which starts as zeros, it waits for no wave, and notes there how many each rank has.
 DEVICE bool wait_for_all(const CommContext& comm, const Epoch& epoch, u32 call, int* tokens_of,
-                         int* waves_of = nullptr) {
+                         int* waves_of = nullptr, int of_excluded = 0) {
   constexpr u32 WATCHERS = WARPS / WORLD * 32;  // for each source
   const int source = warp_id() % WORLD;
   const u64* flags = flags_from(comm, source, epoch.number);
   u64 notice = 0;
   const auto astray = [&] { return call >= COMBINE && has_released(comm, source, epoch); };
+  // A rank that dies between two waves holds up only some ranks' experts. Those get to name it,
+  // before the others' combines would name them too.
+  const u32 grace_ns = call >= COMBINE ? 500'000'000 : 0;
   u32 chunk = warp_id() / WORLD * 32 + lane_id();
   u32 chunks = chunk < WATCHERS ? comm.max_chunks : 0;
   if (epoch.excludes(source)) {
     chunks = 0;
-    if (chunk == 0) tokens_of[source] = 0;
+    if (chunk == 0) tokens_of[source] = of_excluded;
   }
   for (; chunk < chunks && !epoch.failed && !notice; chunk += WATCHERS) {
     Header header;
@@ -196,7 +200,7 @@ DEVICE bool wait_for_all(const CommContext& comm, const Epoch& epoch, u32 call, 
       if (chunk == 0) header.word = word;
       if (header.belongs_to(epoch)) chunks = waves_of && header.in_waves() ? 1 : header.chunks();
       return chunk == 0 ? header.belongs_to(epoch) : word == epoch.number || chunk >= chunks;
-    }, astray);
+    }, astray, grace_ns);
     if (chunk == 0 && !notice) {
       if (header.call() != call) notice = make_notice(FAULT_OUT_OF_STEP, 1u << source);
       tokens_of[source] = header.tokens();

@@ -16,11 +16,11 @@ DEVICE bool clash(u32 a, u32 b) {
 }
 
 // By the whole CTA, after the wait that has filled `stamps`.
-DEVICE bool all_in_step(const CommContext& comm, const Epoch& epoch, const int* stamps) {
+DEVICE bool all_in_step(const CommContext& comm, const int* stamps) {
   // Each warp judges for itself, which spares a barrier while all is well.
-  const u32 theirs = stamps[lane_id() % WORLD], own = stamps[comm.rank];
-  if (__all_sync(ALL_LANES, theirs == own)) return true;
-  const bool astray = lane_id() < WORLD && !epoch.excludes(lane_id()) && clash(theirs, own);
+  const u32 theirs = stamps[lane_id() % WORLD];
+  if (__all_sync(ALL_LANES, theirs == stamps[0])) return true;
+  const bool astray = lane_id() < WORLD && clash(theirs, stamps[comm.rank]);
   if (!__any_sync(ALL_LANES, astray)) return true;
   record_failure(comm, astray ? make_notice(FAULT_OUT_OF_STEP, 1u << lane_id()) : 0);
   return false;

@@ -16,7 +16,7 @@ from epmoe.exchange.eager.backend import EagerBackend, as_bytes, own_modes
 from epmoe.exchange.eager.collective_link import Broken, wire_device
 from epmoe.exchange.eager.graph_link import GraphLink
 from epmoe.exchange.eager.handshake import Call, Faults
-from epmoe.exchange.eager.regroup import link_survivors, retired
+from epmoe.exchange.eager.regroup import link_survivors
 from epmoe.exchange.stamp import NO_STAMP, clashes
 from epmoe.exchange.survivors import Survivors
 from epmoe.exchange.window.host import available_memory
@@ -38,6 +38,7 @@ class CollectiveBackend(EagerBackend):
         super().__init__(config, team, timeout, regions, expert_load)
         # It numbers the ranks by their place in `_live`.
         self._link: GraphLink | None = None
+        self._retired: list[GraphLink] = []
         if team.group is not None and team.size > 1:
             self._wire, self._group = wire_device(team.group, device), team.group
             self._link = GraphLink(team, self._wire, timeout)
@@ -164,8 +165,8 @@ class CollectiveBackend(EagerBackend):
 
     def regroup(self, survivors: Survivors) -> None:
         if self._link:
-            retired.append(self._link)
-            self._link.close()
+            self._retired.append(self._link)
+            self._link.retire()
         self._link, self._live = None, survivors.ranks
         if len(self._live) > 1:
             store = self._group.get_group_store()

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from epmoe.config import MoEConfig
-from epmoe.errors import ConfigError, PeerError
+from epmoe.errors import ConfigError, InputError, PeerError
 from epmoe.exchange.backend import ExpertBuffers
 from epmoe.exchange.eager.backend import as_bytes, own_modes
 from epmoe.exchange.eager.collective import CollectiveBackend, from_bytes
@@ -80,7 +80,7 @@ class CapturableBackend(CollectiveBackend):
         buffers: ExpertBuffers | None,
     ) -> None:
         if not self._is_capturing():
-            self._ask_link(GraphLink.settle)  # or the host could wait for a replay without end
+            self.wait_for_replays()  # or the host could wait for a replay without end
             self._fixed = False
             return super().send_dispatch(x, ids, weights, active, scales, buffers)
         if self._link:
@@ -265,11 +265,19 @@ class CapturableBackend(CollectiveBackend):
     def raise_if_failed(self) -> None:
         self._ask_link(GraphLink.raise_if_failed)
 
-    def check(self) -> None:
+    def wait_for_replays(self) -> None:
         self._ask_link(GraphLink.settle)
+
+    def check(self) -> None:
+        self.wait_for_replays()
         if self._capacities and self._bad_id is None:
             if self._device.type == "cuda":  # in a world of one, nothing has waited yet
                 torch.cuda.synchronize(self._device)
+            if any([link.was_replayed() for link in self._retired]):
+                raise InputError(
+                    "a graph from before exclude() was replayed, and gave NaN: on the collective "
+                    "transport, capture it again"
+                )
             place, value = self._first_bad.tolist()
             if place:
                 self._first_bad.zero_()
@@ -280,13 +288,13 @@ class CapturableBackend(CollectiveBackend):
     def stop(self, faults: Faults) -> None:
         super().stop(faults)
         with suppress(PeerError):
-            self._ask_link(GraphLink.settle)
+            self.wait_for_replays()
 
     def close(self, by_exception: bool) -> None:
         if by_exception and not self._faults:
             self._abandon()  # before the wait, so that the peers hear of it at once
         with suppress(PeerError):
-            self._ask_link(GraphLink.settle)
+            self.wait_for_replays()
         super().close(by_exception)
 
 

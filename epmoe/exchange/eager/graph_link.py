@@ -42,6 +42,9 @@ from epmoe.exchange.window.team import Team
 
 _GRACE = 1.0  # seconds that work under way gets to end, once a peer has stopped
 
+# Destroying a group would wait for its operation that is stuck, so that is left to the exit.
+_retired_groups: list[dist.ProcessGroup] = []
+
 
 class GraphLink(Link):
     def __init__(self, team: Team, wire: torch.device, timeout: float) -> None:
@@ -149,6 +152,20 @@ class GraphLink(Link):
         if self._captured:
             with suppress(RuntimeError):  # a CUDA error may be why this rank stops
                 self._status[self._rank].fill_(1)  # later replays fail, here and on the peers
+
+    def retire(self) -> None:
+        """After an exclusion. Its graphs then fail, and wait for nobody."""
+        if self._captured:
+            self._status[self._rank].fill_(1)
+            self._abort()
+        self._transfers = self._seen[-1]
+        _retired_groups.append(self._group)
+        self.close()
+
+    def was_replayed(self) -> bool:
+        """Since it was retired, or last asked."""
+        before, self._transfers = self._transfers, self._seen[-1]
+        return before != self._transfers
 
     def _found(self) -> Faults:
         return {rank: Fault.OUT_OF_STEP for rank, flag in enumerate(self._seen[:-1]) if flag}

@@ -144,8 +144,6 @@ class HostBackend(EagerBackend):
             for rank, faults in self._look(for_release=False).notices.items()
             for culprit, fault in faults.items()
             if (culprit, fault) != (rank, Fault.CLOSED)
-            # A rank that excludes another stays in that call until this one has joined it.
-            and (fault != Fault.EXCLUDED or culprit in (rank, self._rank))
         }
 
     def _pair_rows(self, k: int, tokens: Tensor) -> Tensor:

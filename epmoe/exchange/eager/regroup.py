@@ -15,9 +15,6 @@ from epmoe.exchange.window.team import Team
 
 _SLACK = 5.0  # seconds past the timeout, after which Gloo drops an operation that was given up
 
-# Destroying a group would wait for its operation that is stuck, so that is left to the exit.
-retired: list[GraphLink] = []
-
 
 def link_survivors(
     survivors: Survivors, store: Any, device: torch.device, wire: torch.device

@@ -16,6 +16,8 @@ class DeviceWindow:
     memory: Tensor  # this rank's window, as uint8
     addresses: tuple[int, ...]  # every rank's window, as mapped into this process
     release: Callable[[], None]  # local: it never waits for a peer
+    # Its mappings are about to change, so its provider must never hand their addresses out again.
+    retire: Callable[[], None] = lambda: None
 
 
 def require_free_memory(size: int, device: torch.device) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from epmoe.errors import ConfigError
-from epmoe.exchange.survivors import Survivors
+from epmoe.exchange.survivors import Survivors, shared_folder
 from epmoe.exchange.window.team import Team
 
 _LINUX = sys.platform == "linux"
@@ -62,9 +62,9 @@ def map_windows(team: Team, window_size: int) -> list[memoryview]:
 def map_new_windows(survivors: Survivors, size: int) -> dict[int, memoryview]:
     """Likewise for the survivors alone, by rank. Each makes its own, as any of them may die."""
     with ExitStack() as until_mapped:
-        own = _create_file(size, until_mapped).fileno()
+        own = [_create_file(size, until_mapped).fileno()]
         files = {survivors.rank: own} | until_mapped.enter_context(survivors.swapping(own))
-        return {rank: memoryview(mmap.mmap(files[rank], size)) for rank in survivors.ranks}
+        return {rank: memoryview(mmap.mmap(files[rank][0], size)) for rank in survivors.ranks}
 
 
 def _need(size: int) -> str:
@@ -73,8 +73,7 @@ def _need(size: int) -> str:
 
 def _create_file(size: int, cleanup: ExitStack) -> IO[bytes]:
     """A file that only this user can open, until `cleanup` ends."""
-    folder = "/dev/shm" if os.path.isdir("/dev/shm") else tempfile.gettempdir()
-    need = _need(size)
+    folder, need = shared_folder(), _need(size)
     remedy = "Lower max_tokens, or make room (in a container: --shm-size)"
     if size > (free := shutil.disk_usage(folder).free):
         raise ConfigError(f"{need}, but {folder} has {free} bytes free. {remedy}")

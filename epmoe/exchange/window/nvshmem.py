@@ -171,4 +171,10 @@ def open_window(team: Team, size: int) -> DeviceWindow:
         SimpleNamespace(__cuda_array_interface__=interface), device=team.device
     )
     assert memory.data_ptr() == own, "torch copied the window"
-    return DeviceWindow(memory, addresses, lambda: _heap.closed.update({serial: (own, size)}))
+    return DeviceWindow(
+        memory, addresses, lambda: _heap.closed.update({serial: (own, size)}), _retire
+    )
+
+
+def _retire() -> None:
+    _heap.failure = "NVSHMEM has lost a rank in this process, to an exclusion"

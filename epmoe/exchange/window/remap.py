@@ -39,23 +39,21 @@ def _mappings(address: int, size: int) -> list[_Range]:
     return found
 
 
-def _span(mappings: Sequence[_Range]) -> _Range:
-    return _Range(mappings[0].start, sum(mapping.size for mapping in mappings))
-
-
-def _replace(old: Sequence[_Range], new: Sequence[tuple[Any, int]], location: Any) -> None:
-    """`new` are the handles and sizes of allocations that are as large as `old` in all."""
-    cuda, span = jit.driver(), _span(old)
-    for mapping in old:
-        _call("cuMemUnmap", *mapping)
-    start = span.start
-    for handle, size in new:
-        _call("cuMemMap", start, size, 0, handle, 0)
-        start += size
+def _replace(mappings: Sequence[_Range], handles: Sequence[Any], location: Any) -> None:
+    cuda = jit.driver()
     access = cuda.CUmemAccessDesc()
     access.location = location
     access.flags = cuda.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-    _call("cuMemSetAccess", *span, [access], 1)
+    for mapping, handle in zip(mappings, handles, strict=True):
+        _call("cuMemUnmap", *mapping)
+        _call("cuMemMap", *mapping, 0, handle, 0)
+        _call("cuMemSetAccess", *mapping, [access], 1)
+
+
+def share_a_mapping(windows: Sequence[DeviceWindow], device: torch.device) -> bool:
+    with primary_context(device.index):
+        first, second = (_mappings(w.memory.data_ptr(), len(w.memory)) for w in windows)
+    return not set(first).isdisjoint(second)
 
 
 def renew_windows(
@@ -67,41 +65,42 @@ def renew_windows(
     """
     cuda, rank, size = jit.driver(), survivors.rank, len(window.memory)
     as_file = cuda.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
-    properties = cuda.CUmemAllocationProp()
-    properties.type = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-    properties.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-    properties.location.id, properties.requestedHandleTypes = device.index, as_file
-    replace = functools.partial(_replace, location=properties.location)
-
     with primary_context(device.index), ExitStack() as cleanup:
 
-        def held(handle: Any) -> Any:
+        def held(call: str, *arguments: Any) -> Any:
+            handle = _call(call, *arguments)
             cleanup.callback(cuda.cuMemRelease, handle)  # a mapping keeps its memory alive
             return handle
 
-        mappings = [_mappings(address, size) for address in window.addresses]
-        spans = list(map(_span, mappings))
-        own, lead = spans[rank], window.addresses[rank] - spans[rank].start
-        for peer, address in enumerate(window.addresses):
-            if spans[peer] != (address - lead, own.size):
+        addresses = window.addresses
+        mappings = [_mappings(address, size) for address in addresses]
+        own, address = mappings[rank], addresses[rank]
+        for peer, theirs in enumerate(mappings):
+            if theirs != [(start - address + addresses[peer], length) for start, length in own]:
                 raise ConfigError(f"the windows of ranks {rank} and {peer} are not mapped alike")
-        old = [(held(_call("cuMemRetainAllocationHandle", at)), n) for at, n in mappings[rank]]
-        require_free_memory(own.size, device)
-        new = held(_call("cuMemCreate", own.size, properties, 0))
+        old = [held("cuMemRetainAllocationHandle", mapping.start) for mapping in own]
+        properties = _call("cuMemGetAllocationPropertiesFromHandle", old[0])
+        properties.requestedHandleTypes = as_file
+        require_free_memory(sum(mapping.size for mapping in own), device)
+        new = [held("cuMemCreate", mapping.size, properties, 0) for mapping in own]
 
-        gone = sorted(set(range(len(spans))) - set(survivors.ranks))
+        window.retire()
+        replace = functools.partial(_replace, location=properties.location)
+        gone = sorted(set(range(len(addresses))) - set(survivors.ranks))
         for peer in gone:
             replace(mappings[peer], old)
-        replace(mappings[rank], [(new, own.size)])
-        for start, end in (0, lead), (lead + size, own.size):  # what else lay in those mappings
-            if start < end:
-                _call("cuMemcpyDtoD", own.start + start, spans[gone[0]].start + start, end - start)
-        torch.cuda.synchronize(device)
+        replace(own, new)
+        to_old = addresses[gone[0]] - address
+        for start, end in (own[0].start, address), (address + size, sum(own[-1])):
+            if start < end:  # what else lay in those mappings
+                _call("cuMemcpyDtoD", start, start + to_old, end - start)
         clear()
         torch.cuda.synchronize(device)
 
-        descriptor = int(_call("cuMemExportToShareableHandle", new, as_file, 0))
-        cleanup.callback(os.close, descriptor)
-        for peer, theirs in cleanup.enter_context(survivors.swapping(descriptor)).items():
-            handle = held(_call("cuMemImportFromShareableHandle", theirs, as_file))
-            replace(mappings[peer], [(handle, own.size)])
+        files = []
+        for handle in new:
+            files.append(int(_call("cuMemExportToShareableHandle", handle, as_file, 0)))
+            cleanup.callback(os.close, files[-1])
+        for peer, given in cleanup.enter_context(survivors.swapping(files)).items():
+            imported = [held("cuMemImportFromShareableHandle", file, as_file) for file in given]
+            replace(mappings[peer], imported)

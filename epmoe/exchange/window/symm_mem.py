@@ -16,6 +16,7 @@ from epmoe.exchange.window.team import Team
 _SETTINGS = {"TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}  # ranks may share a GPU
 
 _parked: list[Tensor] = []  # allocations that nothing uses, and that could not be freed yet
+_retired: list[object] = []  # those that PyTorch's pool must not get back
 
 
 class RenumberedStore(dist.Store):
@@ -130,4 +131,4 @@ def open_window(team: Team, size: int) -> DeviceWindow:
     addresses = tuple(address + start for address in handles[0].buffer_ptrs)
     lent = torch.as_tensor(_Loan(memory), device=team.device)
     assert lent.data_ptr() == memory.data_ptr(), "torch copied the window"
-    return DeviceWindow(lent, addresses, handles.clear)
+    return DeviceWindow(lent, addresses, handles.clear, lambda: _retired.extend([lent, *handles]))
