@@ -44,7 +44,8 @@ class Link:
         if self._wire.type == "cuda":
             team.together(lambda: team.call_blocking(self._connect))
         signals = [self._signal_key(epoch, rank) for epoch in (0, 1) for rank in range(team.size)]
-        self._board = team.open_board("link", [*signals, "notices", "stuck"])
+        self._done_keys = [f"done/{rank}" for rank in range(team.size)]
+        self._board = team.open_board("link", [*signals, *self._done_keys, "notices", "stuck"])
 
     def _connect(self) -> None:
         """NCCL connects on first use and blocks while it does: get that done while all are here."""
@@ -74,6 +75,10 @@ class Link:
         if not finished:
             raise Broken(self._abandon_transfer())
         return received.to(rows.device)
+
+    def _note_done(self) -> None:
+        """So that ranks which are stuck in this transfer do not blame this one while it works."""
+        self._board.tell("set", self._done_keys[self._rank], str(self._epoch))
 
     def _meet(self, call: Call, stamp: int, counts: list[int]) -> list[int] | None:
         """Wait for all ranks; return how many rows each has for this one, or None on a SWITCH."""
@@ -144,6 +149,8 @@ class Link:
                 stuck, *signals = self._board.ask(0, "multi_get", ["stuck", *keys])
                 silent -= set(map(int, stuck.split()))
                 silent -= {r for r, s in enumerate(signals) if s and json.loads(s)[0] > self._epoch}
+            marks = self._board.ask(0, "multi_get", self._done_keys)
+            silent = {rank for rank in silent if int(marks[rank] or 0) != self._epoch} or silent
         self._abort()
         return dict.fromkeys(silent or peers, Fault.SILENT)
 

@@ -68,7 +68,9 @@ class GraphLink(Link):
         """
         if not self._switched:
             if (incoming := self._meet(call, stamp, counts)) is not None:
-                return self._move(rows, incoming, counts)
+                received = self._move(rows, incoming, counts)
+                self._note_done()
+                return received
             self._switched = True
         sent = headers(call, stamp, tokens, False, torch.tensor(counts, device="cpu"))
         received = self._move(sent.to(self._wire), finish=self._finish_headers).cpu()
