@@ -281,6 +281,17 @@ def test_collective_does_not_blame_a_rank_that_has_finished_the_transfer(ranks):
     assert ranks.run(die_late_in_a_transfer, transport="gloo", dying=[2]) == [[2], [2], None, [2]]
 
 
+@on_ranks(4, transports=("gloo",), fresh=True)
+def test_collective_names_only_the_rank_that_wakes_during_the_roll_call(rank):
+    exchange, played = warmed_up(rank, SMALL)
+    if rank.index == 2:
+        link, move = exchange._backend._link, exchange._backend._link._move
+        link._move = lambda *arguments: time.sleep(TIMEOUT + 0.5) or move(*arguments)
+    with exchange:
+        error = expect_peer_error(exchange, lambda: played.queue(exchange), TIMEOUT + 3)
+    assert error.ranks == [2]
+
+
 def stall_before_the_transfer(rank):
     exchange, played = warmed_up(rank, SMALL)
     if rank.index == 2:

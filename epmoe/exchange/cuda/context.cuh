@@ -59,11 +59,11 @@ struct Sent {
 
 // A layer's placement, or the config's. Each array is padded to a multiple of 16 bytes.
 struct Placement {
-  int room[MAX_RANKS];       // each rank's slots
+  int room[MAX_RANKS];  // each rank's slots
   // Expert e's replicas are homes[first[e]] up to homes[first[e + 1]]. Shared experts that have
   // ranks of their own follow the routed ones.
   int first[FIRST_ENTRIES];
-  int homes[HOME_ENTRIES];   // local index * MAX_RANKS + rank
+  int homes[HOME_ENTRIES];  // local index * MAX_RANKS + rank
 };
 
 struct CommContext {

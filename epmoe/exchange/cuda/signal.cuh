@@ -175,6 +175,7 @@ DEVICE bool has_released(const CommContext& comm, int source, const Epoch& epoch
 
 // Waits for every chunk of every rank, a thread to a flag, and notes each rank's T. With
 // `waves_of`, which starts as zeros, it waits for no wave, and notes there how many each rank has.
+// An excluded rank is noted as `of_excluded`.
 DEVICE bool wait_for_all(const CommContext& comm, const Epoch& epoch, u32 call, int* tokens_of,
                          int* waves_of = nullptr, int of_excluded = 0) {
   constexpr u32 WATCHERS = WARPS / WORLD * 32;  // for each source

@@ -139,9 +139,11 @@ class Link:
         return False
 
     def _abandon_transfer(self) -> Faults:
-        """Blame the ranks that neither report the transfer as stuck nor have got past it."""
-        peers = set(range(self._world)) - {self._rank}
-        silent = peers.copy()
+        """Blame the ranks that neither report the transfer as stuck nor have got past it.
+
+        If all do, blame the last of them, as it has held up the others.
+        """
+        silent, last = set(range(self._world)) - {self._rank}, {self._rank}
         with suppress(RuntimeError):
             self._board.tell("append", "stuck", f"{self._rank} ")
             keys = [self._signal_key(self._epoch + 1, rank) for rank in range(self._world)]
@@ -149,10 +151,11 @@ class Link:
                 stuck, *signals = self._board.ask(0, "multi_get", ["stuck", *keys])
                 silent -= set(map(int, stuck.split()))
                 silent -= {r for r, s in enumerate(signals) if s and json.loads(s)[0] > self._epoch}
+                last = silent.copy() or last
             marks = self._board.ask(0, "multi_get", self._done_keys)
-            silent = {rank for rank in silent if int(marks[rank] or 0) != self._epoch} or silent
+            silent = {rank for rank in silent if int(marks[rank] or 0) != self._epoch}
         self._abort()
-        return dict.fromkeys(silent or peers, Fault.SILENT)
+        return dict.fromkeys(silent or last, Fault.SILENT)
 
     def _abort(self) -> None:
         if self._wire.type == "cuda":  # or its kernel would wait for ever
