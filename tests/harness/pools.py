@@ -193,7 +193,8 @@ class Ranks:
         with log.open("w") as output:
             self._torchrun = subprocess.Popen(
                 [*command, str(TESTS / "harness" / "worker.py"), address],
-                env=rank_environment(),
+                # TCPStore looks up each connection's host name, and a lost query stalls it for 5 s.
+                env=rank_environment() | {"RES_OPTIONS": "attempts:0"},
                 stdout=output,
                 stderr=output,
                 start_new_session=True,  # on Ctrl-C the ranks leave in good order, by `close`
