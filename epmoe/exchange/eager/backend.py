@@ -90,26 +90,6 @@ class EagerBackend(Backend):
         self.table = self.default_table = Table(self.encode, placed, placed.sizes, self._device)
         self._expert_load = expert_load
 
-    @property
-    def _capacity(self) -> Tensor:
-        return self.table.arrays["room"]
-
-    @property
-    def _copies(self) -> Tensor:
-        return self.table.arrays["copies"]
-
-    @property
-    def _first_copy(self) -> Tensor:
-        return self.table.arrays["first_copy"]
-
-    @property
-    def _homes(self) -> Tensor:
-        return self.table.arrays["homes"]
-
-    @property
-    def _local_index(self) -> Tensor:
-        return self.table.arrays["local_index"]
-
     def _range(self, length: int) -> Tensor:
         return torch.arange(length, device=self._device)
 
@@ -126,13 +106,14 @@ class EagerBackend(Backend):
 
         # Replicas take a source's tokens in turn; a shared rank takes all of a source's tokens.
         turn = self._rank + self._range(tokens)[:, None] * (self._range(self._pairs) < top_k)
-        copies = self._copies[experts]
-        ranks, local = self._homes[self._first_copy[experts] + turn % copies.clamp(min=1)].unbind(2)
+        table = self.table.arrays
+        first, copies = table["first_copy"][experts], table["copies"][experts]
+        ranks, local = table["homes"][first + turn % copies.clamp(min=1)].unbind(2)
         lost = (experts >= 0) & (copies == 0)  # with an excluded rank
         ranks = ranks.masked_fill((experts < 0) | lost, -1)
         # Repeated ids could overflow expand_x, which has room for min(K, L) pairs of a token.
         nth_on_rank = (ranks[:, :, None] == ranks[:, None, :]).tril().sum(2)
-        ranks = ranks.masked_fill(nth_on_rank > self._capacity[ranks], -1)
+        ranks = ranks.masked_fill(nth_on_rank > table["room"][ranks], -1)
         served = ranks >= 0
         self._note_bad_ids(ids, active & (ids != -1) & ~(served | lost)[:, :top_k])
         # No shape here follows the data: a CUDA graph captures this for the collective transport.
@@ -178,7 +159,7 @@ class EagerBackend(Backend):
         """The slot, k and local expert of each pair in the inbox."""
         ids = self.rank_buffers.ids
         slots, ks = (ids >= 0).nonzero().unbind(1)
-        return slots, ks, self._local_index[ids[slots, ks]]
+        return slots, ks, self.table.arrays["local_index"][ids[slots, ks]]
 
     def _prefix_sum(self, buffers: ExpertBuffers) -> Tensor:
         """The first row of expand_x for each [local expert, source rank]."""

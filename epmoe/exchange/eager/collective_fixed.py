@@ -142,7 +142,8 @@ class CapturableBackend(CollectiveBackend):
     ) -> Tensor:
         """Returns each pair's row. Pairs arrive by (source, token, k), which the sort keeps."""
         experts, room = len(buffers.expert_token_nums), self._config.max_tokens
-        local = self._local_index[ids.long().clamp(0, len(self._local_index) - 1)]
+        local_index = self.table.arrays["local_index"]
+        local = local_index[ids.long().clamp(0, len(local_index) - 1)]
         local, order = local.masked_fill(ids < 0, experts).flatten().sort(stable=True)
         length = len(buffers.expand_x) // room * len(self._plan.live)
         bounds = torch.searchsorted(local, self._range(experts + 1)).clamp_(max=length)
