@@ -23,6 +23,10 @@ POOL_SIZES = (4, WORKERS)
 START_TIMEOUT = 180
 GRACE = 3  # seconds that other ranks get to report, once one has failed
 
+# TCPStore looks up each connection's host name, and a lost query stalls it for 5 s. So ranks ask no
+# name server, and find the Hub's files in its cache.
+OFFLINE = {"RES_OPTIONS": "attempts:0", "HF_HUB_OFFLINE": "1"}
+
 
 class RankFailure(AssertionError):
     pass
@@ -193,8 +197,7 @@ class Ranks:
         with log.open("w") as output:
             self._torchrun = subprocess.Popen(
                 [*command, str(TESTS / "harness" / "worker.py"), address],
-                # TCPStore looks up each connection's host name, and a lost query stalls it for 5 s.
-                env=rank_environment() | {"RES_OPTIONS": "attempts:0"},
+                env=rank_environment() | OFFLINE,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,  # on Ctrl-C the ranks leave in good order, by `close`
