@@ -262,23 +262,25 @@ def test_rank_killed_in_any_phase_is_named_by_every_survivor(ranks, transport, m
     assert blamed == [[2], [2], None, [2]]
 
 
-def die_late_in_a_transfer(rank):
-    """Rank 0 has its rows and is busy with them, while ranks 1 and 3 never get theirs."""
+def die_late_in_a_transfer(rank, busy):
+    """Rank 0 has its rows, and is busy or in its next call, while 1 and 3 never get theirs."""
     exchange, played = warmed_up(rank, SMALL)
     link = exchange._backend._link
     if rank.index == 2:
         die_on_entering(link, "_note_done", 1)
     elif rank.index:
-        link._finish = lambda work: work.wait() and False
+        link._finish = lambda work: work.wait() and time.sleep(0 if busy else TIMEOUT)
     with exchange:
         if rank.index == 0:
             played.dispatch(exchange)
-            time.sleep(2)
+            time.sleep(2 * busy)
         return expect_peer_error(exchange, lambda: played.dispatch(exchange), TIMEOUT + 2).ranks
 
 
-def test_collective_does_not_blame_a_rank_that_has_finished_the_transfer(ranks):
-    assert ranks.run(die_late_in_a_transfer, transport="gloo", dying=[2]) == [[2], [2], None, [2]]
+@pytest.mark.parametrize("busy", [True, False])
+def test_collective_blames_no_live_rank_for_a_transfer_that_only_some_finish(ranks, busy):
+    blamed = ranks.run(die_late_in_a_transfer, busy, transport="gloo", dying=[2])
+    assert blamed == [[2], [2], None, [2]]
 
 
 @on_ranks(4, transports=("gloo",), fresh=True)

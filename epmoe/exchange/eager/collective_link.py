@@ -111,6 +111,10 @@ class Link:
         except RuntimeError as error:  # the store has stopped with the rank or node that hosted it
             raise Broken(dict.fromkeys(seen.missing, Fault.SILENT)) from error
         if faults:
+            with suppress(RuntimeError):
+                # A rank that reports the last transfer as stuck is alive, and waits for another.
+                stuck = set(map(int, self._board.ask(0, "get", "stuck").split()))
+                faults = {rank: faults[rank] for rank in faults if rank not in stuck} or faults
             raise Broken(faults)
         return None if switched else incoming
 
