@@ -18,12 +18,12 @@ from epmoe.config import pairs_per_token, payload_dtype, scales_per_row
 from epmoe.errors import InputError
 from epmoe.exchange.exchange import Exchange
 from epmoe.exchange.table import Table
+from epmoe.exchange.window.meeting import LONGEST_STEP
 from epmoe.exchange.window.store import fulfil
 from epmoe.placement import ExpertMap
 
 Result = TypeVar("Result")
 
-_LONGEST_ACTION = 600.0  # seconds, as for a step of construction
 _MOST_BYTES = 32 << 20  # that a rank sends in one dispatch
 _TORN = "an exception ended a rebalance midway: close this exchange, and build the layer again"
 
@@ -74,14 +74,14 @@ class Courier:
     def outlast(self, action: Callable[[], Result]) -> Future[Result]:
         """Runs each rank's action on a thread, while the ranks show each other that they live.
 
-        Returns once all have ended, or have had `_LONGEST_ACTION`.
+        Returns once all have ended, or have had as long as a step of construction may take.
         """
         future: Future[Result] = Future()
         threading.Thread(
             target=fulfil, args=(future, action), name="epmoe-slow", daemon=True
         ).start()
         timeout = self._exchange._timeout
-        deadline, busy = time.monotonic() + max(_LONGEST_ACTION, timeout), True
+        deadline, busy = time.monotonic() + max(LONGEST_STEP, timeout), True
         while busy:
             wait([future], timeout / 4)
             working = not future.done() and time.monotonic() < deadline

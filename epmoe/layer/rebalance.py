@@ -59,10 +59,8 @@ def checked_map(exchange: Exchange, placement: Placement) -> ExpertMap:
         raise ConfigError(
             f"this exchange serves only the experts {exchange.local_experts}: it has no placement"
         )
-    placed, excluded = (
-        map_placement(config, exchange.world_size, placement),
-        excluded_ranks(exchange),
-    )
+    placed = map_placement(config, exchange.world_size, placement)
+    excluded = excluded_ranks(exchange)
     for rank in excluded:
         if rank >= config.shared_ranks and (experts := placed.experts_of_rank[rank]):
             raise ConfigError(f"placement gives {list(experts)} to rank {rank}, which is excluded")

@@ -204,7 +204,7 @@ class EagerBackend(Backend):
     def _sum_returns(
         self, weights: Tensor | None, shared: Tensor | None, buffers: ExpertBuffers | None
     ) -> Tensor:
-        plan, shared_ranks = self._plan, self._config.shared_ranks
+        plan = self._plan
         factors = plan.weights if weights is None else self._per_pair(weights)
 
         def terms() -> Iterator[tuple[Tensor, Tensor]]:
@@ -213,13 +213,17 @@ class EagerBackend(Backend):
                     tokens = (plan.ranks[:, k] >= 0).nonzero()[:, 0]
                     yield tokens, self._pair_rows(k, tokens).float() * factors[tokens, k, None]
             else:
-                for rank in sorted(self._live, key=lambda rank: rank < shared_ranks):
+                for rank in self._ranks_in_order():
                     tokens = plan.needed[rank].nonzero()[:, 0]
                     yield tokens, self._rank_rows(rank, tokens)
             for rows in () if shared is None else shared:
                 yield plan.live.nonzero()[:, 0], rows[plan.live]
 
         return self._sum_in_order(len(plan.live), terms())
+
+    def _ranks_in_order(self) -> list[int]:
+        """Of a sum over ranks: the routed ones, and then the shared ones."""
+        return sorted(self._live, key=lambda rank: rank < self._config.shared_ranks)
 
     def _sum_in_order(self, length: int, terms: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
         """Adds each term's rows at its distinct indices, in fp32, and rounds once."""
@@ -235,15 +239,17 @@ class EagerBackend(Backend):
     def _read_stamp(self) -> int:
         return with_router(self.stamp, self.router)
 
-    def fail(self, faults: Faults) -> NoReturn:
+    def _record_failure(self, faults: Faults) -> None:
         self._faults = faults
         self._tell_peers(faults)
+
+    def fail(self, faults: Faults) -> NoReturn:
+        self._record_failure(faults)
         raise peer_error(faults, self._timeout)
 
     def _abandon(self) -> None:
         """An exception has ended a wait. To go on would overwrite slots that peers still read."""
-        self._faults = {self._rank: Fault.RAISED}
-        self._tell_peers(self._faults)
+        self._record_failure({self._rank: Fault.RAISED})
 
     def abandon(self) -> None:
         if not self._faults:
@@ -251,8 +257,7 @@ class EagerBackend(Backend):
 
     def stop(self, faults: Faults) -> None:
         if not self._faults:
-            self._faults = faults
-            self._tell_peers(faults)
+            self._record_failure(faults)
 
     def resume(self) -> None:
         self._faults = {}

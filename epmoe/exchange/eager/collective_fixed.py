@@ -207,8 +207,8 @@ class CapturableBackend(CollectiveBackend):
                 for on, at, by in zip((plan.ranks >= 0).t(), places.t(), factors.t(), strict=True):
                     yield on, returned.flatten(0, 1)[at].float() * by[:, None]
             else:
-                places, first = (plan.needed.cumsum(1) - 1).clamp(min=0), self._config.shared_ranks
-                for rank in (*range(first, self._world), *range(first)):
+                places = (plan.needed.cumsum(1) - 1).clamp(min=0)
+                for rank in self._ranks_in_order():
                     yield plan.needed[rank], returned[rank][places[rank]]
             for rows in () if shared is None else shared:
                 yield plan.live, rows
@@ -292,8 +292,8 @@ class CapturableBackend(CollectiveBackend):
             self.wait_for_replays()
 
     def close(self, by_exception: bool) -> None:
-        if by_exception and not self._faults:
-            self._abandon()  # before the wait, so that the peers hear of it at once
+        if by_exception:
+            self.abandon()  # before the wait, so that the peers hear of it at once
         with suppress(PeerError):
             self.wait_for_replays()
         super().close(by_exception)

@@ -23,7 +23,7 @@ from epmoe.exchange.window.store import StoreLost, TimedStore
 
 _HEARTBEAT = 0.2  # seconds
 _SLACK = 1.0  # seconds beyond the timeout, for heartbeats that come late
-_LONGEST_STEP = 600.0  # seconds for ranks that are alive, such as one that compiles
+LONGEST_STEP = 600.0  # seconds for ranks that are alive, such as one that compiles
 
 
 class Meeting:
@@ -79,7 +79,7 @@ class Meeting:
                 owing = set(heard) - set(self.answers) - {self._rank} if self.name else {0}
                 if silent := {r for r in owing if now - heard[r] > self._timeout + _SLACK}:
                     self._fail(silent, f"gave no sign of life for {self._timeout:g} s")
-                if now - start > (limit := max(_LONGEST_STEP, self._timeout + _SLACK)):
+                if now - start > (limit := max(LONGEST_STEP, self._timeout + _SLACK)):
                     self._fail(owing or {self._rank}, f"spent over {limit:g} s in one step")
                 time.sleep(min((now - start) / 8, 0.02))
         except StoreLost as error:
