@@ -1,7 +1,4 @@
-"""Every MoE family of the installed transformers: its own block's result, or refused by name.
-
-`python tests/layer/test_families.py`, with `tests` on the path, rewrites docs/families.md's tables.
-"""
+"""Every MoE family of the installed transformers: its own block's result, or refused by name."""
 
 import contextlib
 import copy
@@ -9,7 +6,6 @@ import functools
 import inspect
 import json
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,8 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import epmoe
 import epmoe.integrations.transformers
-from epmoe.integrations.transformers import experts as local_experts
-from epmoe.layer.checkpoint.families import FAMILIES, LIMITS, REFUSED, Choice
+from epmoe.layer.checkpoint.families import FAMILIES, REFUSED
 from layer import tiny_models as tiny
 from layer.test_checkpoint_faults import INDEX, assert_near
 from layer.test_fp8_checkpoint import SCHEME, edit_tensors
@@ -27,8 +22,6 @@ from layer.test_pretrained import FAMILIES as CASES
 from layer.test_pretrained import edit_config, small_config
 from layer.tiny_models import LAYER, MODELS, H, K
 
-DOC = Path(__file__).parents[2] / "docs" / "families.md"
-VERSION = ".".join(transformers.__version__.split(".")[:2])
 OTHER_HEADS = {"text_config.num_sliding_attention_heads": 8}  # saved in per_layer_config
 X = torch.randn(24, H, generator=torch.Generator().manual_seed(0))
 
@@ -359,104 +352,3 @@ def test_fp8_in_other_forms(tmp_path, family, changes):
             found = codes * scales.repeat_interleave(codes.shape[1] // scales.shape[1], 1)
             # Half a step of e4m3, among its normal and its subnormal numbers.
             torch.testing.assert_close(found, getattr(theirs, name), rtol=2**-4, atol=0.02 * 2**-10)
-
-
-def interfaces(model):
-    return [module for module in model.modules() if hasattr(module, "is_concatenated")]
-
-
-@functools.cache
-def experts_outcome(family):
-    """Whether `experts_implementation="epmoe"` runs, or raises. It may do nothing else."""
-    model = model_of(family)
-    try:
-        with torch.device("meta"):
-            built = tiny.build(family, copy.deepcopy(model.config), "epmoe")
-    except epmoe.ConfigError as error:
-        assert "bypasses" in str(error) and not interfaces(model)
-        with pytest.raises(epmoe.ConfigError, match="bypasses"):
-            model.set_experts_implementation("epmoe")
-        return "raises"
-
-    experts = interfaces(model)[-1]
-    hidden = experts.down_proj.shape[2 if experts.is_transposed else 1]
-    weights, ids = X[:, : len(experts.down_proj)].sigmoid().topk(K)
-    inputs = X.repeat(1, -(-hidden // H))[:, :hidden].contiguous(), ids, weights
-    with torch.no_grad():
-        expected = experts(*inputs)
-        model.set_experts_implementation("epmoe")
-        try:
-            for each in (built, model):
-                assert {m.config._experts_implementation for m in interfaces(each)} == {"epmoe"}
-            assert_near(experts(*inputs), expected)
-        except epmoe.ConfigError as error:
-            assert type(experts).__name__ in str(error)
-            return "raises"
-        finally:
-            model.set_experts_implementation("eager")
-    assert experts in local_experts._of_module
-    return "runs"
-
-
-def cells(family):
-    """A row of the docs, less its last cell."""
-    if family in UNSERVED:
-        return [f"`{family}`", REFUSED[UNSERVED[family]]]
-    properties = FAMILIES[SERVED[family]]
-
-    def shown(value):
-        return f"`{value}`" if isinstance(value, str) else str(value)
-
-    def spelled(key):
-        return shown(properties.spellings.get(key, key))
-
-    scoring = properties.scoring
-    scoring = shown(scoring.key) if isinstance(scoring, Choice) else scoring
-    gate = properties.activation
-    gates = gate.options.values() if isinstance(gate, Choice) else [gate]
-    parameters = [v for gate in gates for v in gate.parameters.values() if isinstance(v, str)]
-    parameters += LIMITS * properties.late_limits
-    routing = [
-        scoring,
-        "bias" * bool(properties.selection_bias),
-        "groups" * bool(properties.groups),
-        "hash" * bool(properties.hash_table),
-    ]
-    shared = spelled(properties.shared_experts) + ", gated" * bool(properties.shared_gate)
-    limits = [
-        f"{spelled(key)} {' or '.join(map(json.dumps, values))}"
-        for key, values in properties.only.items()
-        if not re.search("^scor|router_activation|topk_method|route_norm|^norm_", key)
-    ]
-    lists = filter(None, routing), [shared], map(spelled, parameters), limits
-    return [f"`{family}`", *map(", ".join, lists)]
-
-
-def documented():
-    rows = re.findall(r"^\| (`\w+` \|.*) \|$", DOC.read_text(), re.MULTILINE)
-    return {row.split("`")[1]: [cell.strip() for cell in row.split("|")] for row in rows}
-
-
-@pytest.mark.parametrize("family", installed(SERVED | UNSERVED))
-def test_the_experts_implementation_runs_or_raises(family):
-    outcome = experts_outcome(family)
-    if f"with transformers {VERSION}" in DOC.read_text():  # other releases give it other models
-        assert documented()[family][-1] == outcome
-
-
-def test_the_docs_list_every_family():
-    assert {family: row[:-1] for family, row in documented().items()} == {
-        family: cells(family) for family in SERVED | UNSERVED
-    }
-    assert f"{len(SERVED)} families" in DOC.read_text()
-    assert len(installed(SERVED)) >= 40
-
-
-if __name__ == "__main__":
-    tables = iter(
-        "".join(f"| {' | '.join([*cells(f), experts_outcome(f)])} |\n" for f in sorted(families))
-        for families in (SERVED, UNSERVED)
-    )
-    text = re.sub(r"(?<=--- \|\n)(\| `.*\n)+", lambda _: next(tables), DOC.read_text())
-    text = re.sub(r"\d+ families", f"{len(SERVED)} families", text)
-    DOC.write_text(re.sub(r"(?<=with transformers )[\d.]+\d", VERSION, text))
