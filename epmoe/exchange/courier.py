@@ -4,7 +4,6 @@ So they take the exchange's own transport, with its deadlines and notices, and n
 process group nor its store.
 """
 
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
@@ -19,7 +18,7 @@ from epmoe.errors import InputError
 from epmoe.exchange.exchange import Exchange
 from epmoe.exchange.table import Table
 from epmoe.exchange.window.meeting import LONGEST_STEP
-from epmoe.exchange.window.store import fulfil
+from epmoe.exchange.window.store import on_thread
 from epmoe.placement import ExpertMap
 
 Result = TypeVar("Result")
@@ -76,10 +75,7 @@ class Courier:
 
         Returns once all have ended, or have had as long as a step of construction may take.
         """
-        future: Future[Result] = Future()
-        threading.Thread(
-            target=fulfil, args=(future, action), name="epmoe-slow", daemon=True
-        ).start()
+        future, _ = on_thread("epmoe-slow", action)
         timeout = self._exchange._timeout
         deadline, busy = time.monotonic() + max(LONGEST_STEP, timeout), True
         while busy:

@@ -99,7 +99,7 @@ class Members:
             raise InputError("a CUDA graph cannot capture an exclusion")
         self._backend.stop(dict.fromkeys(named, Fault.EXCLUDED))
         joined = self._agree(named)
-        self.excluded = sorted(set(range(self._world)).difference(joined))
+        self.excluded = self._but(joined)
         self._commits = max(answer["commits"] for answer in joined.values())
         if self._prepared is not None and self._prepared[0] <= self._commits:
             self._prepared[1]()
@@ -111,6 +111,9 @@ class Members:
         lost = sum(len(t.placed.lost) for t in self._tables if t is not self._backend.default_table)
         cost = f": its layers have lost {lost} experts, whose pairs are masked" if lost else ""
         _log.warning("rank %d goes on without ranks %s%s", self._rank, self.excluded, cost)
+
+    def _but(self, joined: Answers) -> list[int]:
+        return [rank for rank in range(self._world) if rank not in joined]
 
     def _agree(self, named: set[int]) -> Answers:
         """Returns once all survivors have regrouped."""
@@ -140,8 +143,9 @@ class Members:
                 if self._rank not in joined:
                     return {}
                 addresses = {rank: answer["socket"] for rank, answer in joined.items()}
+                survivors = Survivors(self._rank, addresses, self._but(joined), own, self._timeout)
                 try:
-                    self._backend.regroup(Survivors(self._rank, addresses, own, self._timeout))
+                    self._backend.regroup(survivors)
                 except Exception as cause:
                     error = cause
                 patience = self._timeout + _SLACK

@@ -28,6 +28,7 @@ def open_socket() -> Iterator[socket.socket]:
 class Survivors:
     rank: int  # this one
     addresses: Mapping[int, str]  # of each one's socket
+    excluded: Sequence[int]  # all other ranks, ascending
     socket: socket.socket
     timeout: float
 

@@ -1,5 +1,6 @@
 """Giving a layer a placement: the ranks agree on it, and then experts move from rank to rank."""
 
+import functools
 import hashlib
 import struct
 from collections import Counter
@@ -125,15 +126,12 @@ def _objection(votes: Mapping[int, _Vote], shared_ranks: int) -> str | None:
 
 def agree_on(exchange: Exchange, placement: Placement) -> ExpertMap:
     """For a new layer, by all ranks."""
-
-    def prepare() -> _Vote:
-        return _Vote(True, _digest(checked_map(exchange, placement).experts_of_rank))
-
+    placed = functools.cache(lambda: checked_map(exchange, placement))
     with between_rounds(exchange) as courier:
-        _, error = _poll(exchange, courier, prepare)
+        _, error = _poll(exchange, courier, lambda: _Vote(True, _digest(placed().experts_of_rank)))
     if error is not None:
         raise error
-    return checked_map(exchange, placement)
+    return placed()
 
 
 def _slot_bytes(stacks: dict[str, Tensor], slot: int) -> list[Tensor]:

@@ -330,8 +330,7 @@ class CudaBackend(Backend):
             )
 
     def regroup(self, survivors: Survivors) -> None:
-        gone = set(range(self._team.size)).difference(survivors.ranks)
-        self._excluded = sum(1 << rank for rank in gone)
+        self._excluded = sum(1 << rank for rank in survivors.excluded)
         device, word = self._team.device, notice(Fault.EXCLUDED, self._excluded)
         # A window that shares a mapping with this one moves in part, so its ranks must be the same.
         # Even then it cannot serve until they have all moved.

@@ -86,11 +86,10 @@ def renew_windows(
 
         window.retire()
         replace = functools.partial(_replace, location=properties.location)
-        gone = sorted(set(range(len(addresses))) - set(survivors.ranks))
-        for peer in gone:
+        for peer in survivors.excluded:
             replace(mappings[peer], old)
         replace(own, new)
-        to_old = addresses[gone[0]] - address
+        to_old = addresses[survivors.excluded[0]] - address
         for start, end in (own[0].start, address), (address + size, sum(own[-1])):
             if start < end:  # what else lay in those mappings
                 _call("cuMemcpyDtoD", start, start + to_old, end - start)

@@ -22,16 +22,24 @@ class StoreLost(RuntimeError):
     """The store's host is gone, or does not answer."""
 
 
-def fulfil(future: Future[Any], action: Callable[..., Any], *arguments: Any) -> None:
+def _fulfil(future: Future[Any], action: Callable[..., Any], *arguments: Any) -> None:
     try:
         future.set_result(action(*arguments))
     except Exception as error:
         future.set_exception(error)
 
 
+def on_thread(name: str, action: Callable[[], Any]) -> tuple[Future[Any], threading.Thread]:
+    """On a daemon thread, which can be left behind if the action never ends."""
+    future: Future[Any] = Future()
+    thread = threading.Thread(target=_fulfil, args=(future, action), name=name, daemon=True)
+    thread.start()
+    return future, thread
+
+
 def _serve(requests: queue.SimpleQueue[Any]) -> None:
     while request := requests.get():
-        fulfil(*request)
+        _fulfil(*request)
         del request  # so that the store is never destroyed on this thread
 
 

@@ -2,9 +2,7 @@
 
 import contextlib
 import os
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -13,7 +11,7 @@ import torch.distributed as dist
 
 from epmoe.errors import ConfigError, PeerError, exhaustion
 from epmoe.exchange.window.meeting import Meeting
-from epmoe.exchange.window.store import Board, fulfil
+from epmoe.exchange.window.store import Board, on_thread
 
 Result = TypeVar("Result")
 
@@ -113,11 +111,7 @@ class Team:
         """
         if self.size == 1:
             return action()
-        future: Future[Result] = Future()
-        thread = threading.Thread(
-            target=fulfil, args=(future, action), name="epmoe-library", daemon=True
-        )
-        thread.start()
+        future, thread = on_thread("epmoe-library", action)
         self.wait_until(future.done)
         thread.join()
         return future.result()
