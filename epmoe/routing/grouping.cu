@@ -146,6 +146,7 @@ place_pairs(const __grid_constant__ LocalPairs ids, u32 tile_size, const u32* ta
     tally.step[e] = {};
     tally.earlier[e] = tally.later[e] = 0;
   }
+  ids.prefetch_table();
   __syncthreads();
   pdl_wait();
   pdl_launch_dependents();

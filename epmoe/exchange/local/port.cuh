@@ -33,6 +33,11 @@ struct LocalPairs {
     return ids_are_wide ? i64(choice.high) << 32 | u32(choice.low) : choice.low;
   }
 
+  // By the whole CTA, ahead of pdl_wait(), so that no lookup waits for DRAM.
+  DEVICE void prefetch_table() const {
+    if (local_of && threadIdx.x * 8 < experts) prefetch_l1(local_of + threadIdx.x * 8);
+  }
+
   // -1 for a pair that is masked, has a bad id, or belongs to an expert that is not here.
   DEVICE int local_expert(const Choice& choice) const {
     if (!choice.on || u64(id(choice)) >= experts) return -1;

@@ -57,6 +57,16 @@ DEVICE u64 ld_relaxed_sys(const u64* address) {
   return value;
 }
 
+// Each 64-bit word is atomic on its own.
+DEVICE ulonglong2 ld_relaxed_sys(const ulonglong2* address) {
+  ulonglong2 v;
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(v.x), "=l"(v.y)
+               : "l"(address)
+               : "memory");
+  return v;
+}
+
 // GPU scope: for a kernel's own counters. A peer may depend on these only through a system-scope
 // release that follows them.
 DEVICE u32 atom_acq_rel_gpu_inc(u32* counter, u32 last) {
@@ -132,6 +142,10 @@ DEVICE void st_global_no_allocate_v4(void* address, uint4 v, bool enabled) {
                "@p st.global.L1::no_allocate.v4.u32 [%0], {%1, %2, %3, %4};}" ::"l"(address),
                "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(u32(enabled))
                : "memory");
+}
+
+DEVICE void prefetch_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
 DEVICE void prefetch_l2(const void* address) {

@@ -126,6 +126,7 @@ extern "C" __global__ void __launch_bounds__(CTA_THREADS, 1)
                             sorts ? pairs.count : 0};
   if (sorts) {
     for (u32 i = threadIdx.x; i < CACHED_RUNS; i += CTA_THREADS) s.runs[i] = {};
+    pairs.prefetch_table();
     __syncthreads();
   }
   pdl_wait();

@@ -209,6 +209,7 @@ extern "C" __global__ void __launch_bounds__(MATH_THREADS + 32, 1)
     const u32 first = claim(p);
     s.chunks[0] = first % (2 * CTAS), s.set = first / (2 * CTAS);
   }
+  pairs.prefetch_table();
   pdl_wait();
 
   const bool routes = p.router.weight;
