@@ -3,7 +3,6 @@
 import logging.handlers
 import os
 import random
-import time
 from dataclasses import replace
 
 import pytest
@@ -268,7 +267,6 @@ def lose_a_peer(rank):
         played = draw(rank, config, 0).play(exchange)
         graph = Graph(exchange, played)
         graph.play(exchange, draw(rank, config, 1))
-        time.sleep(0.3)  # or PyTorch's watchdog, still holding the eager round, ends this rank
         rank.barrier()
         if rank.index == 2:
             os._exit(0)

@@ -12,8 +12,8 @@ from harness import on_ranks
 from harness.decorator import marks_for
 from harness.pools import free_port
 from harness.replay import as_if_captured, capture
-from harness.rounds import MODES, SMALL, Round, draw_batches, in_mode
-from harness.victims import TIMEOUT, Fate, serve_past_a_failure, strike, strike_at
+from harness.rounds import MODES, SMALL, Round, draw_batches, in_mode, poison
+from harness.victims import TIMEOUT, Fate, serve_past_a_failure, strike, strike_at, warmed_up
 
 from epmoe import ConfigError, InputError, PeerError
 from epmoe.exchange.window import host
@@ -44,17 +44,11 @@ def among_survivors(rank, config, excluded, seed=0, layout="expert"):
     return played
 
 
-def warmed_up(rank, config, layout="expert", timeout=TIMEOUT):
-    with rank.exchange(config) as exchange:  # any first-use cost is paid under a long timeout
-        Round.draw(rank, config, 0, layout).play(exchange)
-    return rank.exchange(config, timeout=timeout)
-
-
 def serve_until_struck(rank, mode, how, point):
     config, layout = in_mode(TWICE, mode)
     fate, whole = Fate(rank, 2), Round.draw(rank, config, 0, layout, [16, 3, 16, 9])
     played = [whole, among_survivors(rank, config, [2], 1, layout)]
-    with fate, warmed_up(rank, config, layout) as exchange:
+    with fate, warmed_up(rank, config, layout)[0] as exchange:
         if fate.is_victim:
             with pytest.raises(PeerError):
                 whole.play(exchange)
@@ -121,6 +115,8 @@ def test_survivors_go_on_without_a_rank_that_left_between_calls(
         ("host", "reduced", "kill", ("_sum_returns",)),
         ("gloo", "exact", "stop", ("_move", 2)),
         ("gloo", "reduced", "kill", ("_finish", 1)),
+        pytest.param("nccl", "exact", "stop", ("_move", 2), marks=marks_for("nccl")),
+        pytest.param("nccl", "reduced", "kill", ("_move", 2), marks=marks_for("nccl")),
     ],
     ids=str,
 )
@@ -172,6 +168,36 @@ def test_survivors_capture_the_collective_transport_again(rank, mode):
             played.play(exchange)
 
 
+def lose_a_rank_beside_a_graph(rank, call):
+    whole, left = Round.draw(rank, TWICE, tokens=[4] * 4), among_survivors(rank, TWICE, [2])
+    with warmed_up(rank, TWICE)[0] as exchange:
+        stale = capture(exchange, lambda: whole.queue(exchange))
+        stale.replay()
+        exchange.check()
+        rank.barrier()
+        if rank.index == 2:
+            strike_at(rank, "kill", "_move", 2) if call == "eager" else strike(rank, "kill")
+        link = exchange._backend._link  # looks late, so that a watchdog would see the death first
+        link._finish = lambda work, finish=link._finish: time.sleep(0.3) or finish(work)
+        with pytest.raises(PeerError) as caught:
+            whole.queue(exchange) if call == "eager" else stale.replay()
+            exchange.check()
+        del stale
+        assert exchange.exclude(caught.value.ranks) == [2]
+        left.play(exchange)
+        graph = capture(exchange, lambda: left.queue(exchange)) if rank.index == 0 else None
+        poison(left.out)
+        graph.replay() if graph else left.queue(exchange)
+        exchange.check()
+        left.verify()
+
+
+@on("nccl")
+@pytest.mark.parametrize("call", ["eager", "replay"])
+def test_survivors_capture_again_after_a_death_in_a_transfer(ranks, transport, call):
+    ranks.run(lose_a_rank_beside_a_graph, call, transport=transport, dying=[2])
+
+
 @on_ranks(4, transports=REUSABLE)
 def test_one_rank_starts_an_exclusion_and_all_agree_on_what_any_names(rank):
     with rank.exchange(TWICE, timeout=FOREVER) as exchange:
@@ -207,8 +233,7 @@ def test_a_rank_that_is_out_of_step_cannot_exclude_the_majority(rank):
 
 def lose_a_second_rank(rank, how, function):
     fate = Fate(rank, 1)
-    with fate, warmed_up(rank, TWICE) as exchange:
-        rank.barrier()
+    with fate, warmed_up(rank, TWICE)[0] as exchange:
         if fate.is_victim:
             strike_at(rank, how, function)
         if rank.index in (1, 3):
@@ -251,8 +276,8 @@ def lose_the_store(rank, port):
     dist.destroy_process_group()
     store = dist.TCPStore("127.0.0.1", port, rank.size, is_master=rank.index == 0)
     dist.init_process_group("gloo", store=store, rank=rank.index, world_size=rank.size)
-    with warmed_up(rank, TWICE) as exchange:
-        Round.draw(rank, TWICE).play(exchange)
+    rank.control = dist.group.WORLD
+    with warmed_up(rank, TWICE)[0] as exchange:
         if rank.index == 0:
             time.sleep(0.5)  # until the others have ended their round
             os._exit(1)
@@ -298,6 +323,8 @@ def test_bad_calls_around_an_exclusion_are_refused(rank):
 def test_a_graph_from_before_an_exclusion_serves_the_survivors(rank, mode):
     config, layout = in_mode(TWICE, mode)
     played = among_survivors(rank, config, [2], 0, layout)
+    if rank.index == 2:  # until it is excluded, it has its experts
+        played = Round.draw(rank, config, 0, layout, [0] * rank.size)
     wide = replace(TWICE, hidden=4096, max_tokens=2048)  # on NVSHMEM, over several mappings
     with rank.exchange(config) as exchange, rank.exchange(wide) as neighbour:
         played.queue(exchange)

@@ -26,6 +26,8 @@ GRACE = 3  # seconds that other ranks get to report, once one has failed
 # TCPStore looks up each connection's host name, and a lost query stalls it for 5 s. So ranks ask no
 # name server, and find the Hub's files in its cache.
 OFFLINE = {"RES_OPTIONS": "attempts:0", "HF_HUB_OFFLINE": "1"}
+# If PyTorch's NCCL watchdog is going to end a rank, it does so at once, and not a minute later.
+PROMPT_WATCHDOG = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1"}
 
 
 class RankFailure(AssertionError):
@@ -197,7 +199,7 @@ class Ranks:
         with log.open("w") as output:
             self._torchrun = subprocess.Popen(
                 [*command, str(TESTS / "harness" / "worker.py"), address],
-                env=rank_environment() | OFFLINE,
+                env=rank_environment() | OFFLINE | PROMPT_WATCHDOG,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,  # on Ctrl-C the ranks leave in good order, by `close`

@@ -10,9 +10,21 @@ from pathlib import Path
 import torch.distributed as dist
 
 import epmoe
+from harness.rounds import Round
 
 TIMEOUT = 1.5
 _PACKAGE = str(Path(epmoe.__file__).parent)
+
+
+def warmed_up(rank, config, layout="expert", timeout=TIMEOUT):
+    """An exchange that has served a round. Any first-use cost is paid under a long timeout."""
+    with rank.exchange(config) as exchange:
+        Round.draw(rank, config, 0, layout).play(exchange)
+    played = Round.draw(rank, config, 0, layout, [16] * rank.size)
+    exchange = rank.exchange(config, timeout=timeout)
+    played.play(exchange)
+    rank.barrier()
+    return exchange, played
 
 
 def strike(rank, how):
@@ -61,15 +73,16 @@ class Fate:
             os.kill(self._pid, signal.SIGCONT)
 
 
-def serve_past_a_failure(exchange, step, deadline=TIMEOUT + 2):
+def serve_past_a_failure(exchange, step, steps=20):
     """Steps until one fails, excludes, and steps once more. Returns the excluded ranks."""
-    for _ in range(20):
+    for _ in range(steps):
         start = time.monotonic()
         try:
             step()
         except epmoe.PeerError as error:
             excluded = exchange.exclude(error.ranks)
             step()
-            assert time.monotonic() - start < deadline
+            print(f"served again after {(seconds := time.monotonic() - start):.2f} s")
+            assert seconds < TIMEOUT + 2
             return excluded
     raise AssertionError("no step has failed")

@@ -2,12 +2,13 @@
 
 import copy
 import os
+import signal
 import time
 from contextlib import suppress
 
 import pytest
 import torch
-from harness import on_ranks
+from harness import NO_GPU, on_ranks
 from harness.rounds import assert_same_bits
 from harness.victims import TIMEOUT, Fate, serve_past_a_failure, strike, strike_at
 
@@ -17,7 +18,7 @@ from epmoe.layer.checkpoint import pretrained
 from layer.test_fused import Form
 from layer.test_layer import make_config, tokens
 from layer.test_pretrained import FAMILIES, LAYER, saved, small_config  # noqa: F401
-from layer.test_rebalance import assert_placed, build, paths
+from layer.test_rebalance import BOTH_PATHS, assert_placed, build, paths
 
 # Without rank 2, every expert still has a replica.
 COVERED = [[0, 1, 2, 3, 7], [4, 5, 6, 8], [7, 8, 9, 0], [10, 11, 12, 9]]
@@ -225,3 +226,40 @@ def test_a_graph_that_has_failed_is_replayed_after_an_exclusion(rank, count):
         if rank.index != 2:
             assert serve_past_a_failure(exchange, step) == [2]
         rank.barrier()
+
+
+def die_amid_kernels(rank, fused, count):
+    config = make_config(spare_slots=7, max_tokens=count)
+    model, x = Form(config, rank.device, inner=24), tokens(rank, config, count)
+    with rank.exchange(config) as exchange:
+        expected = build(model, exchange, fused=fused)(x)
+    with rank.exchange(config, timeout=TIMEOUT) as exchange:
+        layer = build(model, exchange, COVERED, fused=fused)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            out = layer(x)
+
+        def step():
+            out.fill_(torch.nan)
+            graph.replay()
+            exchange.check()
+            assert_same_bits("out", out, expected)
+
+        rank.barrier()
+        step()
+        if rank.index == 2:
+            for _ in range(100):
+                graph.replay()
+            time.sleep(0.03)
+            os.kill(os.getpid(), signal.SIGKILL)
+        assert serve_past_a_failure(exchange, step, steps=101) == [2]
+        layer.rebalance(EMPTY)
+        step()
+
+
+@pytest.mark.gpu
+@NO_GPU
+@pytest.mark.parametrize("fused", BOTH_PATHS, ids=["default", "staged"])
+@pytest.mark.parametrize(("transport", "count"), [("nvshmem", 8), ("symm_mem", 2100)])
+def test_a_rank_may_be_killed_with_kernels_in_flight(ranks, transport, count, fused):
+    """Away from MPS, whose server would not survive that."""
+    ranks.run(die_amid_kernels, fused, count, transport=transport, dying=[2], mps=False)

@@ -15,8 +15,8 @@ from epmoe.exchange.backend import ExpertBuffers
 from epmoe.exchange.eager.backend import EagerBackend, as_bytes, own_modes
 from epmoe.exchange.eager.collective_link import Broken, wire_device
 from epmoe.exchange.eager.graph_link import GraphLink
+from epmoe.exchange.eager.groups import add_gloo, team_of
 from epmoe.exchange.eager.handshake import Call, Faults
-from epmoe.exchange.eager.regroup import link_survivors
 from epmoe.exchange.stamp import NO_STAMP, clashes
 from epmoe.exchange.survivors import Survivors
 from epmoe.exchange.window.host import available_memory
@@ -169,8 +169,12 @@ class CollectiveBackend(EagerBackend):
             self._link.retire()
         self._link, self._live = None, survivors.ranks
         if len(self._live) > 1:
-            store = self._group.get_group_store()
-            self._link = link_survivors(survivors, store, self._device, self._wire)
+            team = team_of(survivors, self._group.get_group_store(), self._device)
+            with team.setting_up(self._timeout):
+                if self._wire.type == "cpu":
+                    add_gloo(team, self._timeout)
+                link = GraphLink(team, self._wire, self._timeout)
+            self._link = link
 
     def close(self, by_exception: bool) -> None:
         super().close(by_exception)

@@ -6,6 +6,7 @@ window transports, and enter the collective only when all are there and in step.
 """
 
 import json
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,9 +17,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from epmoe.errors import ConfigError
+from epmoe.exchange.eager.groups import nccl_group, stop_sharing
 from epmoe.exchange.eager.handshake import Attendance, Call, Faults, polls, wait_for_peers
 from epmoe.exchange.faults import Fault
 from epmoe.exchange.stamp import NO_STAMP
+from epmoe.exchange.window.store import on_thread
 from epmoe.exchange.window.team import Team
 
 NOTICE_INTERVAL = 0.1  # seconds between looks at the store during a transfer
@@ -36,22 +39,16 @@ class Link:
 
     def __init__(self, team: Team, wire: torch.device, timeout: float) -> None:
         assert team.group is not None
-        self._group, self._rank, self._world = team.group, team.rank, team.size
+        self._group = nccl_group(team, wire) if wire.type == "cuda" else team.group
+        self._rank, self._world = team.rank, team.size
         self._timeout = timeout
         self._epoch = 0
         self._wire = wire
+        self._aborting: threading.Thread | None = None
         self.stamps = [NO_STAMP] * team.size  # of each rank, at the latest epoch
-        if self._wire.type == "cuda":
-            team.together(lambda: team.call_blocking(self._connect))
         signals = [self._signal_key(epoch, rank) for epoch in (0, 1) for rank in range(team.size)]
         self._done_keys = [f"done/{rank}" for rank in range(team.size)]
         self._board = team.open_board("link", [*signals, *self._done_keys, "notices", "stuck"])
-
-    def _connect(self) -> None:
-        """NCCL connects on first use and blocks while it does: get that done while all are here."""
-        torch.cuda.set_device(self._wire)
-        probe = torch.zeros(self._world, dtype=torch.uint8, device=self._wire)
-        dist.all_to_all_single(torch.empty_like(probe), probe, group=self._group)
 
     def _move(
         self,
@@ -134,13 +131,19 @@ class Link:
         deadline = time.monotonic() + self._timeout
         for _ in polls(self._timeout):
             if work.is_completed():
-                work.wait()
-                return True
+                return self._has_succeeded(work)
             if time.monotonic() > next_look:
                 if self._board.ask(deadline, "get", "stuck"):
                     break
                 next_look = time.monotonic() + NOTICE_INTERVAL
         return False
+
+    def _has_succeeded(self, completed: dist.Work) -> bool:
+        if self._wire.type != "cuda":
+            return completed.wait()
+        # After an error NCCL's wait() would abort the group, and so wait for its graphs to go.
+        error = completed.get_future_result()  # type: ignore[attr-defined]
+        return not (error.done() and error.value())
 
     def _abandon_transfer(self) -> Faults:
         """Blame the ranks that neither report the transfer as stuck nor have got past it.
@@ -150,6 +153,7 @@ class Link:
         silent, last = set(range(self._world)) - {self._rank}, {self._rank}
         with suppress(RuntimeError):
             self._board.tell("append", "stuck", f"{self._rank} ")
+            self._begin_abort()
             keys = [self._signal_key(self._epoch + 1, rank) for rank in range(self._world)]
             for _ in polls(_ROLL_CALL):
                 stuck, *signals = self._board.ask(0, "multi_get", ["stuck", *keys])
@@ -161,9 +165,16 @@ class Link:
         self._abort()
         return dict.fromkeys(silent or last, Fault.SILENT)
 
+    def _begin_abort(self) -> None:
+        """Or NCCL's kernel would wait for ever. It ends at once; the call takes half a second."""
+        if self._wire.type == "cuda" and self._aborting is None:
+            stop_sharing(self._group)
+            _, self._aborting = on_thread("epmoe-abort", self._group.abort)
+
     def _abort(self) -> None:
-        if self._wire.type == "cuda":  # or its kernel would wait for ever
-            self._group.abort()
+        self._begin_abort()
+        if self._aborting is not None:
+            self._aborting.join()
 
     def leave_notice(self, faults: Faults) -> None:
         line = json.dumps([self._rank, list(faults.items())]) + "\n"

@@ -7,7 +7,6 @@ to that size if any peer replays.
 """
 
 import ctypes
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,6 +24,7 @@ from epmoe.exchange.eager.collective_link import (
     Link,
     parse_notices,
 )
+from epmoe.exchange.eager.groups import keep_for_good
 from epmoe.exchange.eager.handshake import Call, Faults, polls
 from epmoe.exchange.eager.header import (
     CALL,
@@ -42,15 +42,12 @@ from epmoe.exchange.window.team import Team
 
 _GRACE = 1.0  # seconds that work under way gets to end, once a peer has stopped
 
-# Destroying a group would wait for its operation that is stuck, so that is left to the exit.
-_retired_groups: list[dist.ProcessGroup] = []
-
 
 class GraphLink(Link):
     def __init__(self, team: Team, wire: torch.device, timeout: float) -> None:
         super().__init__(team, wire, timeout)
         self._device = device = team.device
-        self._switched = self._captured = self._aborted = False
+        self._switched = self._captured = False
         # Of fixed transfers: 1 for each rank at fault in the first failure, and then their number.
         self._status = torch.zeros(team.size + 1, dtype=torch.int64, device=device)
         on_gpu = self._wire.type == "cuda"
@@ -141,7 +138,7 @@ class GraphLink(Link):
     def settle(self) -> None:
         """Wait for the replays that are queued, which have no deadline of their own."""
         if self._captured and self._wire.type == "cuda":
-            if self._aborted:
+            if self._aborting is not None:
                 deadline = time.monotonic() + _GRACE
                 jit.wait_for_device(self._wire, lambda: time.monotonic() > deadline)
             # A peer closes only after its own replays, so that says nothing against this rank's.
@@ -161,7 +158,7 @@ class GraphLink(Link):
             self._status[self._rank].fill_(1)
             self._abort()
         self._transfers = self._seen[-1]
-        _retired_groups.append(self._group)
+        keep_for_good(self._group)
         self.close()
 
     def was_replayed(self) -> bool:
@@ -176,8 +173,7 @@ class GraphLink(Link):
         give_up = self._impatience()
         for _ in polls(self._timeout):
             if work.is_completed():
-                work.wait()
-                return True
+                return self._has_succeeded(work)
             if give_up():
                 break
         return False
@@ -217,10 +213,7 @@ class GraphLink(Link):
         return super()._abandon_transfer()
 
     def _abort(self) -> None:
-        if self._aborted:
-            return
-        self._aborted = True
-        if self._captured:  # NCCL ends its kernels at once, but returns only when no graph is left
-            threading.Thread(target=super()._abort, name="epmoe-abort", daemon=True).start()
+        if self._captured:  # NCCL returns only when no graph is left
+            self._begin_abort()
         else:
             super()._abort()
