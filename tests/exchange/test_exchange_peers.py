@@ -5,13 +5,15 @@ the same on NVSHMEM, where the test of a dead rank runs.
 """
 
 import contextlib
+import functools
 import os
 import signal
 import time
+from dataclasses import replace
 
 import pytest
 import torch
-from harness import on_ranks
+from harness import on_ranks, victims
 from harness.decorator import marks_for
 from harness.pools import free_port
 from harness.rounds import MODES, SMALL, Round, in_mode
@@ -21,6 +23,7 @@ from epmoe import InputError, PeerError
 RECOVERABLE = ("host", "symm_mem", "gloo", "nccl")
 TIMEOUT = 1.0
 FOREVER = 12.0  # a timeout that a test must not run into
+warmed_up = functools.partial(victims.warmed_up, timeout=TIMEOUT)
 
 
 class Crash(Exception):
@@ -36,17 +39,6 @@ def expect_peer_error(exchange, action, within, match=None):
         exchange.check()
     assert time.monotonic() - start < within, f"{caught.value} came after more than {within} s"
     return caught.value
-
-
-def warmed_up(rank, config, layout="expert", timeout=TIMEOUT):
-    """An exchange that has served a round. Any first-use cost is paid under a long timeout."""
-    with rank.exchange(config) as exchange:
-        Round.draw(rank, config, 0, layout).play(exchange)
-    played = Round.draw(rank, config, 0, layout, [16] * rank.size)
-    exchange = rank.exchange(config, timeout=timeout)
-    played.play(exchange)
-    rank.barrier()
-    return exchange, played
 
 
 @on_ranks(4, transports=RECOVERABLE)
@@ -81,6 +73,24 @@ def test_silent_rank_is_named_and_the_error_is_permanent(rank, mode, before):
                 assert expect_peer_error(exchange, catch_up, TIMEOUT + 2).ranks == [2]
     with rank.exchange(config) as exchange:  # the device and the group have survived
         played.play(exchange)
+
+
+@on_ranks(4, transports=("symm_mem",))
+@pytest.mark.parametrize("mode", MODES)
+def test_ranks_that_wait_for_a_silent_ones_release_are_not_named(rank, mode):
+    config, layout = in_mode(replace(SMALL, max_tokens=1024), mode)  # most CTAs only receive
+    exchange, played = warmed_up(rank, config, layout)
+    with exchange:
+        played.dispatch(exchange)
+        exchange.check()
+        if rank.index == 0:  # so it waits only for signals, and from a little earlier on
+            exchange._backend.regions["releases"][2] = 1 << 62
+        rank.barrier()
+        time.sleep(0.05 * bool(rank.index))
+        if rank.index != 2:
+            error = expect_peer_error(exchange, lambda: played.dispatch(exchange), TIMEOUT + 2)
+            assert error.ranks == [2]
+        rank.barrier()
 
 
 @on_ranks(4, transports=("host", "symm_mem", "gloo"))

@@ -27,14 +27,14 @@ struct BadId {
 };
 
 struct alignas(128) State {
-  u64 failure;  // the first notice that ended this exchange, or 0
+  u64 failure;   // the first notice that ended this exchange, or 0
+  u64 excluded;  // a bit for each rank that is not waited for. Stores to it reach no rank
   BadId bad_id;
   int tokens_of[MAX_RANKS];  // each source's T in the latest dispatch
   u64 masked_for;            // with `masked_from`; see unused_rows.cuh
   int masked_from;
   u32 claims;      // see claim_chunk
-  u32 excluded;    // a bit for each rank that is not waited for. Stores to it reach no rank
-  u32 padding[9];  // to the next cache line
+  u32 padding[8];  // to the next cache line
   // (next epoch << 1) | whether the last one was a dispatch. Each CTA has a copy, so a CTA that
   // advances its own cannot disturb one that has not started yet.
   u64 progress[MAX_SIGNALS];

@@ -24,8 +24,9 @@ struct Epoch {
 
 DEVICE Epoch current_epoch(const CommContext& comm) {
   const u64 progress = ld_relaxed_sys(&comm.state->progress[blockIdx.x]);
-  const bool failed = ld_relaxed_sys(&comm.state->failure) != 0;
-  return {progress >> 1, bool(progress & 1), failed, comm.state->excluded};
+  // `failure` and `excluded` in one load: a separate one costs a staged round half a microsecond.
+  const auto [failure, excluded] = ld_relaxed_sys(reinterpret_cast<const ulonglong2*>(comm.state));
+  return {progress >> 1, bool(progress & 1), failure != 0, u32(excluded)};
 }
 
 // After the wait, when this rank's own signals show that its sending half is over.
@@ -183,9 +184,9 @@ DEVICE bool wait_for_all(const CommContext& comm, const Epoch& epoch, u32 call, 
   const u64* flags = flags_from(comm, source, epoch.number);
   u64 notice = 0;
   const auto astray = [&] { return call >= COMBINE && has_released(comm, source, epoch); };
-  // A rank that dies between two waves holds up only some ranks' experts. Those get to name it,
-  // before the others' combines would name them too.
-  const u32 grace_ns = call >= COMBINE ? 500'000'000 : 0;
+  // A dead rank keeps live ones from signalling: in their wait for its release, or for its waves.
+  // Those waits get to name it, before this one would name the live ranks too.
+  const u32 grace_ns = call >= COMBINE ? 500'000'000 : epoch.follows_dispatch ? 250'000'000 : 0;
   u32 chunk = warp_id() / WORLD * 32 + lane_id();
   u32 chunks = chunk < WATCHERS ? comm.max_chunks : 0;
   if (epoch.excludes(source)) {
