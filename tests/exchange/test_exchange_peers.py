@@ -86,11 +86,36 @@ def test_ranks_that_wait_for_a_silent_ones_release_are_not_named(rank, mode):
         if rank.index == 0:  # so it waits only for signals, and from a little earlier on
             exchange._backend.regions["releases"][2] = 1 << 62
         rank.barrier()
-        time.sleep(0.05 * bool(rank.index))
+        time.sleep(0.05 * rank.index)
         if rank.index != 2:
             error = expect_peer_error(exchange, lambda: played.dispatch(exchange), TIMEOUT + 2)
             assert error.ranks == [2]
         rank.barrier()
+
+
+def die_having_signalled_rank_0(rank, delay):
+    fate, (first, played) = victims.Fate(rank, 2), warmed_up(rank, SMALL)
+    with first, rank.exchange(SMALL, timeout=TIMEOUT) as second:
+        got = played.dispatch(first)
+        if rank.index == 2:
+            first._backend._flags = {0: first._backend._flags[0]}
+        pending = first.start_combine(played.experts(got), got, out=played.out)
+        if rank.index == 2:
+            os._exit(1)
+
+        def carry_on():
+            time.sleep(TIMEOUT * (rank.index > 0 and delay == "late_wait"))
+            pending.wait()
+            played.queue(second if delay == "other_exchange" else first)
+
+        error = expect_peer_error(first, carry_on, 2 * TIMEOUT + 2)
+        fate.wake()  # so that no survivor is named for closing its exchange
+        return error.ranks
+
+
+@pytest.mark.parametrize("delay", ["late_wait", "other_exchange"])
+def test_ranks_that_a_partial_signal_holds_up_are_not_named(ranks, delay):
+    assert ranks.run(die_having_signalled_rank_0, delay, dying=[2]) == [[2], [2], None, [2]]
 
 
 @on_ranks(4, transports=("host", "symm_mem", "gloo"))

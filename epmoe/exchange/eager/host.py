@@ -1,6 +1,7 @@
 """The exchange between CPU processes: the protocol of the CUDA kernels, over shared memory."""
 
 import time
+import weakref
 
 import torch
 from torch import Tensor
@@ -19,6 +20,8 @@ from epmoe.exchange.window.team import Team
 # A signal holds the epoch in its low bits, then the call, then a combine's stamp.
 _EPOCH_BITS, _STAMP_SHIFT = 32, 35
 _EPOCH_MASK = (1 << _EPOCH_BITS) - 1
+
+_open_backends: "weakref.WeakSet[HostBackend]" = weakref.WeakSet()
 
 
 class _Flags:
@@ -40,7 +43,8 @@ class HostBackend(EagerBackend):
         self._layout = WindowLayout(config, team.size)
         self._begin_on(dict(enumerate(map_windows(team, self._layout.size))))
         super().__init__(config, team, timeout, self._peers[team.rank], expert_load)
-        self._waited = [0.0] * team.size
+        self._waited, self._group = [0.0] * team.size, team.group
+        _open_backends.add(self)
 
     def _begin_on(self, windows: dict[int, memoryview]) -> None:
         self._flags = {rank: _Flags(self._layout, window) for rank, window in windows.items()}
@@ -186,7 +190,19 @@ class HostBackend(EagerBackend):
         fence()
         for rank, moment in last_missed.items():
             self._waited[rank] += moment - start
-        return faults
+        return faults and self._culprits(faults)
+
+    def _culprits(self, faults: Faults) -> Faults:
+        """A rank that left between two signals, on any exchange, is why others are silent."""
+        if set(faults.values()) != {Fault.SILENT}:
+            return faults
+        backends = [backend for backend in _open_backends if backend._group is self._group]
+        cut_off = [rank for rank in faults if any(b._has_signalled_some(rank) for b in backends)]
+        return {rank: faults[rank] for rank in cut_off} or faults
+
+    def _has_signalled_some(self, rank: int) -> bool:
+        words = {(*(s[rank] for s in f.signals), f.releases[rank]) for f in self._flags.values()}
+        return len(words) > 1
 
     def wait_seconds(self) -> list[float]:
         return list(self._waited)
@@ -224,5 +240,6 @@ class HostBackend(EagerBackend):
         fence()  # the caller may write over `got.y` next
 
     def close(self, by_exception: bool) -> None:
+        _open_backends.discard(self)
         super().close(by_exception)
         del self._peers, self._flags
