@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from epmoe.errors import ConfigError
-from epmoe.exchange.eager.groups import nccl_group, stop_sharing
+from epmoe.exchange.eager.groups import is_aborted, nccl_group, note_abort
 from epmoe.exchange.eager.handshake import Attendance, Call, Faults, polls, wait_for_peers
 from epmoe.exchange.faults import Fault
 from epmoe.exchange.stamp import NO_STAMP
@@ -58,19 +58,26 @@ class Link:
         finish: Callable[[dist.Work], bool] | None = None,
     ) -> Tensor:
         """Send `counts[r]` rows to each rank r, or else equal parts; return the rows received."""
+        if is_aborted(self._group):  # a call would wait for the abort to end
+            raise Broken(self._abandon_transfer())
         sent = rows.to(self._wire)
         length = len(rows) if incoming is None else sum(incoming)
         received = sent.new_empty((length, rows.shape[1]))
         try:
-            work = dist.all_to_all_single(
+            # Kept after a failure, as it holds the buffers of a kernel that may still be running.
+            self._work = work = dist.all_to_all_single(
                 received, sent, incoming, counts, group=self._group, async_op=True
             )
             assert work is not None  # as it is asynchronous
             finished = (finish or self._finish)(work)
         except RuntimeError as error:
             raise Broken(self._abandon_transfer()) from error
+        except BaseException:
+            self._abort()
+            raise
         if not finished:
             raise Broken(self._abandon_transfer())
+        self._work = None
         return received.to(rows.device)
 
     def _note_done(self) -> None:
@@ -167,14 +174,14 @@ class Link:
 
     def _begin_abort(self) -> None:
         """Or NCCL's kernel would wait for ever. It ends at once; the call takes half a second."""
-        if self._wire.type == "cuda" and self._aborting is None:
-            stop_sharing(self._group)
+        if self._wire.type == "cuda" and not is_aborted(self._group):
+            note_abort(self._group)
             _, self._aborting = on_thread("epmoe-abort", self._group.abort)
 
     def _abort(self) -> None:
         self._begin_abort()
         if self._aborting is not None:
-            self._aborting.join()
+            self._aborting.join(_ROLL_CALL)  # it lasts as long as any exchange's graph of the group
 
     def leave_notice(self, faults: Faults) -> None:
         line = json.dumps([self._rank, list(faults.items())]) + "\n"

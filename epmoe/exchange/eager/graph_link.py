@@ -24,7 +24,7 @@ from epmoe.exchange.eager.collective_link import (
     Link,
     parse_notices,
 )
-from epmoe.exchange.eager.groups import keep_for_good
+from epmoe.exchange.eager.groups import is_aborted, keep_for_good
 from epmoe.exchange.eager.handshake import Call, Faults, polls
 from epmoe.exchange.eager.header import (
     CALL,
@@ -138,7 +138,7 @@ class GraphLink(Link):
     def settle(self) -> None:
         """Wait for the replays that are queued, which have no deadline of their own."""
         if self._captured and self._wire.type == "cuda":
-            if self._aborting is not None:
+            if is_aborted(self._group):
                 deadline = time.monotonic() + _GRACE
                 jit.wait_for_device(self._wire, lambda: time.monotonic() > deadline)
             # A peer closes only after its own replays, so that says nothing against this rank's.

@@ -21,6 +21,7 @@ _NO_WATCHDOG = {"TORCH_NCCL_BLOCKING_WAIT": "1"}
 
 # By the group whose ranks it has.
 _nccl_groups = weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup]()
+_aborted: set[dist.ProcessGroup] = set()
 
 
 def keep_for_good(group: dist.ProcessGroup) -> None:
@@ -42,7 +43,7 @@ def _own_store(team: Team) -> dist.Store:
 def nccl_group(team: Team, wire: torch.device) -> dist.ProcessGroup:
     """Of the team's ranks. All exchanges on their group share it, until it is aborted."""
     assert team.group is not None
-    if all(team.gather(team.group in _nccl_groups)):
+    if all(team.gather(team.group in _nccl_groups and not is_aborted(_nccl_groups[team.group]))):
         return _nccl_groups[team.group]
     store = team.together(lambda: team.call_blocking(lambda: _own_store(team)))
     group = dist.ProcessGroup(store, team.rank, team.size)
@@ -64,9 +65,13 @@ def nccl_group(team: Team, wire: torch.device) -> dist.ProcessGroup:
     return group
 
 
-def stop_sharing(group: dist.ProcessGroup) -> None:
-    for owner in [owner for owner, its in _nccl_groups.items() if its is group]:
-        del _nccl_groups[owner]
+def note_abort(group: dist.ProcessGroup) -> None:
+    _aborted.add(group)
+
+
+def is_aborted(group: dist.ProcessGroup) -> bool:
+    """By any exchange of this process."""
+    return group in _aborted
 
 
 def team_of(survivors: Survivors, store: Any, device: torch.device) -> Team:
