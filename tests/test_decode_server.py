@@ -16,12 +16,8 @@ from epmoe import PeerError, reference
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = ROOT / "examples" / "decode_server.py"
-REQUESTS = (
-    0,
-    1,
-    3,
-    11,
-)  # of each rank: idle, the smallest graph, the victim, and more than a batch
+# Of each rank: idle, the smallest graph, the victim, and more than a batch.
+REQUESTS = 0, 1, 3, 11
 
 
 def decoded(example, state, steps):

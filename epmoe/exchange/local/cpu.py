@@ -60,8 +60,9 @@ class CpuPort(LocalPort):
         out.copy_(total)
 
         assert self.table.load is not None
+        counts = ids[served].bincount(minlength=config.num_experts)
         for load in self._load, self.table.load:
-            load += ids[served].bincount(minlength=config.num_experts)
+            load += counts
         bad = on & ((ids < -1) | (ids >= config.num_experts))
         if self._bad_id is None and bad.any():
             token, k = bad.nonzero()[0].tolist()
